@@ -1,0 +1,61 @@
+"""A multi-node PyTorch trainer on Ray.
+
+The cluster changes how fast a run goes, never what it computes.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from raytrainer import events
+from raytrainer._callbacks import EarlyStopping, Stop
+from raytrainer._errors import (
+    CheckpointError,
+    ClusterError,
+    ConfigError,
+    DataError,
+    Error,
+    Interrupted,
+    TaskError,
+)
+from raytrainer._settings import Cluster, Plan, Run
+
+if TYPE_CHECKING:
+    from raytrainer._api import fit, load
+    from raytrainer._cli import launch
+    from raytrainer._driver.result import Result
+    from raytrainer._engine.task import Task
+
+__all__ = [
+    "CheckpointError",
+    "Cluster",
+    "ClusterError",
+    "ConfigError",
+    "DataError",
+    "EarlyStopping",
+    "Error",
+    "Interrupted",
+    "Plan",
+    "Result",
+    "Run",
+    "Stop",
+    "Task",
+    "TaskError",
+    "events",
+    "fit",
+    "launch",
+    "load",
+]
+
+# Imported on first use, so that a Ray task that only reads data never pays for torch.
+_HEAVY = {"fit": "_api", "load": "_api", "launch": "_cli", "Result": "_driver.result", "Task": "_engine.task"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HEAVY:
+            raise AttributeError(f"module 'raytrainer' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"raytrainer.{_HEAVY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,74 @@
+"""What a callback may answer, and the callback that comes with raytrainer."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from raytrainer._errors import ConfigError
+from raytrainer.events import Event, Validated
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Returned by a callback to end the run. `reason` becomes `Result.reason`."""
+
+    reason: str
+
+
+class EarlyStopping:
+    """Ends the run after `patience` validations in a row that don't improve `monitor` by over `min_delta`.
+
+    The first `warmup` validations never count against the patience.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "valid/loss",
+        patience: int = 3,
+        *,
+        min_delta: float = 0.0,
+        mode: Literal["min", "max"] = "min",
+        warmup: int = 0,
+    ) -> None:
+        if patience < 1 or min_delta < 0 or warmup < 0 or mode not in ("min", "max"):
+            raise ConfigError(
+                "EarlyStopping needs a patience of 1 or more, a min_delta and a warmup of 0 or more, and "
+                f"the mode 'min' or 'max'. It got {patience=}, {min_delta=}, {warmup=}, {mode=}."
+            )
+        self._monitor, self._patience, self._min_delta = monitor, patience, min_delta
+        self._mode, self._warmup = mode, warmup
+        self._best: float | None = None
+        self._validations = self._stalled = 0
+
+    def __call__(self, event: Event) -> Stop | None:
+        if not isinstance(event, Validated):
+            return None
+        value = monitored(self._monitor, dict(event.metrics), "EarlyStopping")
+        self._validations += 1
+        if improves(value, self._best, self._mode, self._min_delta):
+            self._best, self._stalled = value, 0
+        elif self._validations > self._warmup:
+            self._stalled += 1
+        if self._stalled < self._patience:
+            return None
+        return Stop(f"early stopping: {self._monitor} did not improve in {self._stalled} validations")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best, "validations": self._validations, "stalled": self._stalled}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best, self._validations, self._stalled = state["best"], state["validations"], state["stalled"]
+
+
+def improves(value: float, best: float | None, mode: str, min_delta: float = 0.0) -> bool:
+    if math.isnan(value):
+        return False
+    return best is None or (best - value if mode == "min" else value - best) > min_delta
+
+
+def monitored(name: str, metrics: dict[str, float], reader: str) -> float:
+    if name not in metrics:
+        raise ConfigError(
+            f"{reader} watches {name!r}, which validation does not report. Use one of: {', '.join(metrics)}."
+        )
+    return metrics[name]

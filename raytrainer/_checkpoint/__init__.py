@@ -1,0 +1,1 @@
+"""The stored format, and the folder that holds one run."""

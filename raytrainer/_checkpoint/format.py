@@ -1,0 +1,168 @@
+"""One checkpoint: a file for each worker, the history, and a manifest that commits them."""
+
+import json
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from raytrainer._checkpoint.parts import Extent, Header, Parts, header_of
+from raytrainer._errors import CheckpointError, DamagedError
+from raytrainer._secrets import redact
+from raytrainer._storage import Location
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+_HISTORY = "history.parquet"
+_DRIVER = "driver.safetensors"
+_PARALLEL_READS = 8
+
+Receipt = dict[str, Any]
+"""What the manifest records of one file."""
+
+
+def checksum(content: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(content)
+
+
+def write_part(folder: Location, rank: int, content: bytes) -> Receipt:
+    """A checksum for each tensor, so that a reader can verify its share without reading the rest."""
+    header, view = header_of(content), memoryview(content)
+    extents = Header(rank, header).extents.values()
+    name = f"part-{rank:05d}.safetensors"
+    (folder / name).write(content)
+    return {
+        "name": name,
+        "bytes": len(content),
+        "header_bytes": len(header),
+        "header_checksum": checksum(header),
+        "tensor_checksums": {
+            str(e.start): checksum(view[e.start : e.stop]) for e in extents if e.stop > e.start
+        },
+    }
+
+
+def commit(
+    folder: Location, parts: Sequence[Receipt], record: dict[str, Any], driver_state: bytes, history: pa.Table
+) -> None:
+    """Write the driver's files, then the manifest. Without a whole manifest a checkpoint does not exist."""
+    sink = pa.BufferOutputStream()
+    pq.write_table(history, sink, compression="zstd")
+    files = {_HISTORY: sink.getvalue(), _DRIVER: driver_state}
+    for name, content in files.items():
+        (folder / name).write(content)
+    body = {
+        "format": "raytrainer checkpoint",
+        "version": FORMAT_VERSION,
+        **record,
+        "files": {name: checksum(content) for name, content in files.items()},
+        "parts": list(parts),
+    }
+    manifest = body | {"checksum": _checksum_of_json(body)}
+    (folder / MANIFEST).write(json.dumps(manifest, indent=1, allow_nan=False).encode())
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Whatever is read through it is verified, and raises `DamagedError` if it fails."""
+
+    folder: Location
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Location) -> Self:
+        try:
+            body = json.loads(_read(folder / MANIFEST))
+            stated, version = body.pop("checksum"), int(body["version"])
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise DamagedError(f"{folder / MANIFEST} is cut short or garbled") from None
+        # Every version keeps this checksum, so a flipped digit never passes for a newer format.
+        _verify(_checksum_of_json(body), stated, folder / MANIFEST)
+        if version > FORMAT_VERSION:
+            raise CheckpointError(
+                f"{folder} has format version {version}, and this raytrainer reads up to {FORMAT_VERSION}. "
+                "Upgrade raytrainer."
+            )
+        return cls(folder, body)
+
+    def file_names(self) -> list[str]:
+        """With the manifest last, the order in which to copy them."""
+        return [*(part["name"] for part in self.manifest["parts"]), *self.manifest["files"], MANIFEST]
+
+    def history(self) -> pa.Table:
+        return pq.ParquetFile(pa.BufferReader(self._small_file(_HISTORY))).read()
+
+    def driver_state(self) -> bytes:
+        return self._small_file(_DRIVER)
+
+    def state(self) -> Parts:
+        parts = self.manifest["parts"]
+        for part in parts:
+            if (size := (self.folder / part["name"]).size()) != part["bytes"]:
+                problem = "is missing" if size is None else f"has {size} bytes, not {part['bytes']}"
+                raise DamagedError(f"{self.folder / part['name']} {problem}")
+        headers = self._read_extents(
+            [Extent(index, 0, part["header_bytes"]) for index, part in enumerate(parts)]
+        )
+        return Parts([header.tobytes() for header in headers], self._read_extents)
+
+    def _small_file(self, name: str) -> bytes:
+        content = _read(self.folder / name)
+        _verify(checksum(content), self.manifest["files"][name], self.folder / name)
+        return content
+
+    def _read_extents(self, extents: Sequence[Extent]) -> list[np.ndarray]:
+        parts = self.manifest["parts"]
+
+        def read(extent: Extent) -> np.ndarray:
+            part = parts[extent.part]
+            content = np.frombuffer(
+                files[extent.part].read_at(extent.stop - extent.start, extent.start), np.uint8
+            )
+            if extent.stop > extent.start:
+                stated = (
+                    part["tensor_checksums"][str(extent.start)] if extent.start else part["header_checksum"]
+                )
+                _verify(checksum(content), stated, self.folder / part["name"])
+            return content.copy()
+
+        with _reading(self.folder), ExitStack() as stack:
+            files = {
+                index: stack.enter_context((self.folder / parts[index]["name"]).open())
+                for index in {extent.part for extent in extents}
+            }
+            with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+                return list(pool.map(read, extents))
+
+
+@contextmanager
+def _reading(location: Location) -> Iterator[None]:
+    """A store that fails is no reason to pass a checkpoint over, but a file that is gone is."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise DamagedError(f"{location} is missing or incomplete") from None
+    except OSError as error:
+        raise CheckpointError(
+            redact(f"Can't read {location}: {error}. Check the storage and try again.")
+        ) from None
+
+
+def _read(file: Location) -> bytes:
+    with _reading(file):
+        return file.read()
+
+
+def _verify(found: str, stated: str, file: Location) -> None:
+    if found != stated:
+        raise DamagedError(f"{file} fails its checksum")
+
+
+def _checksum_of_json(body: dict[str, Any]) -> str:
+    return checksum(json.dumps(body, sort_keys=True).encode())

@@ -1,0 +1,153 @@
+"""One run's folder.
+
+pyarrow has no conditional write. So each driver registers an attempt and writes only under names of
+its own, readers take the highest attempt, and a driver stops when it sees a higher one.
+"""
+
+import logging
+import re
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from raytrainer._checkpoint.format import MANIFEST, Checkpoint
+from raytrainer._errors import CheckpointError, ConfigError, DamagedError
+from raytrainer._secrets import redact
+from raytrainer._storage import Location
+
+log = logging.getLogger(__name__)
+
+_PROBE = ".probe-"
+_ATTEMPT = re.compile(r"(\d+)\.([0-9a-f]{8})")
+_CHECKPOINT = re.compile(rf"step-\d+-{_ATTEMPT.pattern}-(\d+)")
+
+
+class SupersededError(CheckpointError):
+    """A newer driver has taken the run over."""
+
+
+class _Attempt(NamedTuple):
+    generation: int
+    token: str
+
+    def __str__(self) -> str:
+        return f"{self.generation}.{self.token}"
+
+
+def _attempt_of(match: re.Match[str] | None) -> _Attempt:
+    assert match
+    return _Attempt(int(match[1]), match[2])
+
+
+def check_shared(probe: Location, node: str) -> None:
+    """On a worker: prove that it sees the driver's storage, and can write to it."""
+    if not (probe / "driver").exists():
+        raise ConfigError(
+            f"The node {node} can't see the driver's files in {probe.uri.partition(_PROBE)[0]}. Set Run.storage "
+            "to a folder that is mounted on every node, or to a URI such as s3://bucket/runs."
+        )
+    (probe / uuid.uuid4().hex).write(b"")
+
+
+class RunStore:
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
+        self._checkpoints, self._attempts = folder / "checkpoints", folder / "attempts"
+        self._committed = folder / "committed"
+        self._attempt = _Attempt(0, "")
+        self._saves = 0
+        self._passed_over: dict[str, str] = {}
+
+    def names(self) -> list[str]:
+        """All checkpoint folders, whole or not, newest first."""
+        found = filter(None, map(_CHECKPOINT.fullmatch, self._list(self._checkpoints)))
+        return [match[0] for match in sorted(found, key=lambda m: (_attempt_of(m), int(m[3])), reverse=True)]
+
+    def locate(self, name: str) -> Location:
+        return self._checkpoints / name
+
+    def newest(self) -> Checkpoint | None:
+        """The newest checkpoint not known to be damaged, or None if the run has never committed one."""
+        for name in self.names():
+            if name not in self._passed_over:
+                try:
+                    return Checkpoint.open(self.locate(name))
+                except DamagedError as damage:
+                    self.pass_over(name, damage)
+        if self._committed.exists():
+            reasons = "".join(f"\n  {reason}" for reason in self._passed_over.values())
+            raise CheckpointError(
+                f"The run in {self.folder} has saved checkpoints, but none is left whole. Restore one from a "
+                f"copy, or start afresh under another Run.name.{reasons}"
+            )
+        return None
+
+    def usable_names(self) -> list[str]:
+        return [name for name in self.names() if name not in self._passed_over]
+
+    def pass_over(self, name: str, damage: DamagedError) -> None:
+        self._passed_over[name] = str(damage)
+        unfinished = not (self.locate(name) / MANIFEST).exists()
+        log.warning(
+            "Passing over the checkpoint %s: %s.", name, "its save never finished" if unfinished else damage
+        )
+
+    def claim(self) -> str:
+        """Become the run's driver. Returns a token that is the same for every attempt in this folder."""
+        earlier = self._all_attempts() + [_attempt_of(_CHECKPOINT.fullmatch(name)) for name in self.names()]
+        self._attempt = _Attempt(max(earlier).generation + 1 if earlier else 1, uuid.uuid4().hex[:8])
+        (self._attempts / str(self._attempt)).write(b"")
+        return min([*earlier, self._attempt]).token
+
+    def check_claim(self) -> None:
+        if self._attempt.generation and any(attempt > self._attempt for attempt in self._all_attempts()):
+            raise SupersededError(
+                f"A newer driver has taken over the run in {self.folder}, so this one stops. "
+                "To train two runs side by side, give each its own Run.name."
+            )
+
+    def next_name(self, step: int) -> str:
+        """Never the same twice, so a worker that comes back late overwrites nothing."""
+        self._saves += 1
+        return f"step-{step:08d}-{self._attempt}-{self._saves}"
+
+    def settle(self, keep: Collection[str]) -> None:
+        """After a commit: note that there is one, and delete the checkpoints that are no longer kept."""
+        if not self._committed.exists():
+            self._committed.write(b"")
+        self.check_claim()
+        for name in set(self.names()) - set(keep):
+            try:
+                (
+                    self.locate(name) / MANIFEST
+                ).remove()  # first, so that half a folder is never taken as whole
+                self.locate(name).remove()
+            except OSError as error:
+                log.warning("Could not delete the old checkpoint %s: %s", name, redact(str(error)))
+
+    @contextmanager
+    def probe(self) -> Iterator[Location]:
+        """A file that only those who share the storage can see."""
+        folder = self.folder / f"{_PROBE}{uuid.uuid4().hex[:8]}"
+        (folder / "driver").write(b"")
+        try:
+            yield folder
+        finally:
+            with suppress(OSError):
+                folder.remove()
+                if not self.folder.children():  # the run was refused before it began
+                    self.folder.remove()
+
+    def _all_attempts(self) -> list[_Attempt]:
+        return [_attempt_of(match) for match in map(_ATTEMPT.fullmatch, self._list(self._attempts)) if match]
+
+    def _list(self, folder: Location) -> list[str]:
+        try:
+            return folder.children()
+        except OSError as error:
+            raise CheckpointError(
+                redact(
+                    f"Can't list {folder}: {error}. Run.storage must be a folder that you can read and write."
+                )
+            ) from None

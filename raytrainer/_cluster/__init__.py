@@ -1,0 +1,1 @@
+"""Ray: the worker actors, their membership, and the Ray Data feed."""

@@ -1,0 +1,129 @@
+"""The Ray actor around a worker."""
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import ray.cloudpickle
+import torch
+
+from raytrainer._checkpoint.format import Receipt
+from raytrainer._checkpoint.store import check_shared
+from raytrainer._driver.blame import blaming
+from raytrainer._driver.worker import Pulse, Worker
+from raytrainer._engine.device import Numerics, choose_device
+from raytrainer._errors import Error, PeerLostError, TaskError
+from raytrainer._settings import Plan
+from raytrainer._storage import Location
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a new worker needs."""
+
+    pickled_task: bytes
+    import_paths: list[str]
+    plan: Plan
+    numerics: Numerics
+    device: str
+    threads: int
+    sharded: bool
+    probe: Location
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    node: str
+    address: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Errors travel as values. Raised, Ray would wrap them and print them once for every worker."""
+
+    error: Exception
+
+
+class WorkerActor:
+    """Work runs on one thread. Control calls have their own, so they are answered while it computes."""
+
+    _worker: Worker | None = None
+    _work_thread = 0
+
+    def start(self, recipe: Recipe) -> Whereabouts | Failure:
+        return self._as_value(lambda: self._start(recipe))
+
+    def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        worker = self._started()
+
+        def work() -> Any:
+            with worker.blaming():
+                return getattr(worker, method)(*args, **kwargs)
+
+        return self._as_value(work)
+
+    @ray.method(concurrency_group="storage")
+    def receipt(self) -> Receipt | Failure:
+        return self._as_value(self._started().receipt.result)
+
+    @ray.method(concurrency_group="control")
+    def heartbeat(self) -> int:
+        return self._started().laps()
+
+    @ray.method(concurrency_group="control")
+    def pulse(self) -> Pulse:
+        return self._started().pulse()
+
+    @ray.method(concurrency_group="control")
+    def halt(self, span: int) -> None:
+        self._started().halt(span)
+
+    @ray.method(concurrency_group="control")
+    def leave(self) -> None:
+        self._started().leave()
+
+    @ray.method(concurrency_group="control")
+    def stack(self) -> str:
+        return "".join(traceback.format_stack(sys._current_frames()[self._work_thread], limit=8))
+
+    def _start(self, recipe: Recipe) -> Whereabouts:
+        self._work_thread = threading.get_ident()
+        address = ray.util.get_node_ip_address()
+        check_shared(recipe.probe, address)
+        sys.path += [path for path in recipe.import_paths if path not in sys.path and os.path.isdir(path)]
+        with blaming(lambda: f"The worker on {address}, importing the task,"):
+            make_task = ray.cloudpickle.loads(recipe.pickled_task)
+        recipe.numerics.adopt()
+        torch.set_num_threads(recipe.threads)
+        device = choose_device(recipe.device)
+        self._worker = Worker(make_task, recipe.plan, device, sharded=recipe.sharded, address=address)
+        with self._worker.blaming():
+            self._worker.prepare()
+        return Whereabouts(ray.get_runtime_context().get_node_id(), address, os.getpid())
+
+    def _started(self) -> Worker:
+        assert self._worker, "the actor was not started"
+        return self._worker
+
+    def _as_value(self, work: Callable[[], Any]) -> Any:
+        try:
+            return work()
+        except PeerLostError as error:
+            self._started().leave()  # or peers would go on waiting for this worker
+            return Failure(error)
+        except Error as error:
+            return Failure(error)
+        except SystemExit as error:  # it would end the actor, and pass for a lost machine
+            return Failure(
+                TaskError(f"The task called sys.exit({error.code!r}) on a worker. Raise an error instead.")
+            )
+
+
+_OPTIONS: dict[str, Any] = {"concurrency_groups": {"control": 1, "storage": 1}, "enable_task_events": False}
+RemoteWorker: Any = ray.remote(**_OPTIONS)(WorkerActor)

@@ -1,0 +1,209 @@
+"""The group of actors that trains: forming it, calling it, and freeing its survivors when it breaks."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
+
+import ray
+from ray.exceptions import RayError
+
+from raytrainer._checkpoint.format import Receipt
+from raytrainer._cluster.member import Member, MemberLostError, finished
+from raytrainer._cluster.placement import Placement
+from raytrainer._cluster.roster import Roster
+from raytrainer._data.feed import View
+from raytrainer._driver.snapshots import Seat
+from raytrainer._driver.worker import Pulse, Span, Worker
+from raytrainer._engine.backends import serve_store
+from raytrainer._engine.group import Rendezvous
+from raytrainer._engine.profile import Profile
+from raytrainer._errors import ClusterError, DamagedError, PeerLostError, WorkersLostError
+from raytrainer._settings import Cluster
+from raytrainer._storage import Location
+
+log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_TICK_SECONDS = 0.1
+# Workers that start together get ready together, and one regrouping is enough for them all.
+_GATHER_SECONDS = 1.0
+# In multiples of hang_timeout: a live worker that gets nowhere has its stack shown, and then ends the run.
+_STUCK_WARNING, _STUCK_LIMIT = 10, 60
+
+
+class RayCrew:
+    def __init__(self, roster: Roster, placement: Placement, cluster: Cluster) -> None:
+        self.least, self.most, self.device = placement.least, placement.most, placement.device
+        self._roster, self._hang_timeout = roster, cluster.hang_timeout
+        self._group: list[Member] = []
+        self._calls: dict[Any, Member] = {}
+        self._store: Any = None
+        self._generation = 0
+        self._newcomer_seen: float | None = None
+
+    @property
+    def seats(self) -> list[Seat]:
+        return [Seat(member.place.node, member.leaving) for member in self._group if member.place]
+
+    def await_workers(self, count: int, idle: Callable[[], None]) -> None:
+        self._group = []
+        self._roster.await_available(count, idle)
+        deadline = time.monotonic() + _GATHER_SECONDS
+        while (
+            not self._generation and len(self._roster.available) < self.most and time.monotonic() < deadline
+        ):
+            time.sleep(0.01)
+            self._roster.await_available(count, idle)
+
+    def form(self, total_steps: int | None, head: View) -> dict[str, Any]:
+        self._group, self._newcomer_seen = self._roster.available[: self.most], None
+        if not self._group:
+            raise WorkersLostError("no worker is left")
+        self._generation += 1
+        host, size = ray.util.get_node_ip_address(), len(self._group)
+        self._store = serve_store(host)  # on the driver, so that any worker may be lost
+        places = [Rendezvous(host, self._store.port, self._generation, rank, size) for rank in range(size)]
+        joiners = zip(self._group, places, strict=True)
+        return self._complete({m.actor.call.remote("join", at, total_steps, head): m for m, at in joiners})[0]
+
+    def wanted_change(self) -> str | None:
+        if leaving := [member for member in self._group if member.leaving]:
+            return f"{leaving[0]} was given notice" + (
+                f", and {len(leaving) - 1} more" if leaving[1:] else ""
+            )
+        ready = len(self._roster.available)
+        if ready <= len(self._group):
+            self._newcomer_seen = None
+            return None
+        self._newcomer_seen = self._newcomer_seen or time.monotonic()
+        gathered = ready == self.most or time.monotonic() - self._newcomer_seen > _GATHER_SECONDS
+        return "more workers became ready" if gathered else None
+
+    def each(self, method: Callable[Concatenate[Worker, P], T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
+        return self._complete({m.actor.call.remote(method.__name__, *args, **kwargs): m for m in self._group})
+
+    def train(self, span: Span, on_pulse: Callable[[Pulse], bool]) -> Profile | None:
+        leader, halting = self._group[0], False
+        self._roster.view = span.view
+        pulse = leader.actor.pulse.remote()
+
+        def take_pulse() -> None:
+            nonlocal halting, pulse
+            if finished([pulse]):
+                answer, pulse = self._fetch(leader, pulse), leader.actor.pulse.remote()
+                if on_pulse(answer) and not halting:
+                    halting = True
+                    leader.actor.halt.remote(span.number)  # it tells the others within the step
+
+        profile = self._complete({m.actor.call.remote("train", span): m for m in self._group}, take_pulse)[0]
+        # One thread answers pulses in order, so between them these two hold all the remaining steps.
+        for answer in self._complete({pulse: leader, leader.actor.pulse.remote(): leader}):
+            on_pulse(answer)
+        return profile
+
+    def begin_save(self, folder: Location) -> Callable[[], list[Receipt] | None]:
+        self.each(Worker.begin_save, folder)
+        writes = {member.actor.receipt.remote(): member for member in self._group}
+        written: dict[Any, Receipt] = {}
+
+        def receipts() -> list[Receipt] | None:
+            for ref in finished([ref for ref in writes if ref not in written]):
+                written[ref] = self._fetch(writes[ref], ref)
+            return [written[ref] for ref in writes] if len(written) == len(writes) else None
+
+        return receipts
+
+    def watch(self) -> None:
+        lost = self._roster.update()
+        if any(member in self._group for member in lost):
+            self._break(lost)
+
+    def _complete(self, calls: dict[Any, Member], tick: Callable[[], None] = lambda: None) -> list[Any]:
+        """Wait for the calls' results, watching the workers meanwhile."""
+        self._calls, results = dict(calls), {}
+        stall = _Stall(self._roster)
+        while self._calls:
+            for ref in finished(list(self._calls), _TICK_SECONDS):
+                results[ref] = self._fetch(self._calls.pop(ref), ref)
+            self.watch()
+            tick()
+            self._check_progress(stall)
+        return [results[ref] for ref in calls]
+
+    def _fetch(self, member: Member, ref: Any) -> Any:
+        try:
+            return member.fetch(ref)
+        except MemberLostError as loss:
+            self._break({member: str(loss)})
+        except PeerLostError as error:
+            self._break({}, f"the workers lost touch with each other ({error})")
+        except DamagedError:
+            self._free_survivors({})
+            raise
+
+    def _break(self, lost: dict[Member, str], otherwise: str = "a worker was lost") -> NoReturn:
+        self._free_survivors(lost)
+        causes = [f"rank {rank}, {lost[member]}" for rank, member in enumerate(self._group) if member in lost]
+        self._group = []
+        raise WorkersLostError("; ".join(causes) or otherwise)
+
+    def _free_survivors(self, lost: dict[Member, str]) -> None:
+        """Wake the workers that wait for a peer. Adds to `lost` those that don't come free in time."""
+        self._store = None  # wakes those that are still connecting
+        for member in lost:
+            member.kill()
+        busy, self._calls = self._calls, {}
+        busy |= {member.actor.leave.remote(): member for member in self._group if not member.gone}
+        deadline = self._roster.time.now + 2 * self._hang_timeout
+        while busy := {ref: member for ref, member in busy.items() if not member.gone}:
+            for ref in finished(list(busy), _TICK_SECONDS):
+                member = busy.pop(ref)
+                try:
+                    member.fetch(ref)  # raises the user's exception, if that was the first cause
+                except (PeerLostError, DamagedError):
+                    pass
+                except MemberLostError as loss:
+                    lost.setdefault(member, str(loss))
+                    member.kill()
+            lost |= {member: why for member, why in self._roster.update().items() if member not in lost}
+            for member in busy.values() if self._roster.time.now > deadline else ():
+                lost.setdefault(member, f"{member} did not come free")
+                member.kill()
+
+    def _check_progress(self, stall: "_Stall") -> None:
+        seconds = stall.seconds(sum(member.laps for member in self._group) - len(self._calls))
+        if seconds > _STUCK_LIMIT * self._hang_timeout:
+            raise ClusterError(
+                f"The workers are alive, but got nowhere for {seconds:.0f} s. If a step really takes that long, "
+                f"raise Cluster.hang_timeout. They are here:\n{self._stacks()}"
+            )
+        if seconds > _STUCK_WARNING * self._hang_timeout and not stall.warned:
+            stall.warned = True
+            log.warning("The workers got nowhere for %.0f s. They are here:\n%s", seconds, self._stacks())
+
+    def _stacks(self) -> str:
+        ranks: dict[str, list[str]] = {}
+        for rank, member in enumerate(self._group):
+            try:
+                stack = ray.get(member.actor.stack.remote(), timeout=self._hang_timeout)
+            except RayError:
+                stack = "  no answer\n"
+            ranks.setdefault(stack, []).append(str(rank))
+        return "".join(f"Rank {', '.join(alike)}:\n{stack}" for stack, alike in ranks.items())
+
+
+class _Stall:
+    """How long a count has stood still."""
+
+    def __init__(self, roster: Roster) -> None:
+        self.warned = False
+        self._time, self._since = roster.time, roster.time.now
+        self._count: int | None = None
+
+    def seconds(self, count: int) -> float:
+        if count != self._count:
+            self._count, self._since = count, self._time.now
+        return self._time.now - self._since

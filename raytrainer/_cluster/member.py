@@ -1,0 +1,66 @@
+"""One actor, from the request for it until it is gone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import OutOfMemoryError, RayActorError
+
+from raytrainer._cluster.actor import Failure, Whereabouts
+from raytrainer._errors import TaskError
+
+
+class MemberLostError(Exception):
+    pass
+
+
+@dataclass(eq=False)
+class Member:
+    actor: Any
+    starting: Any = None
+    """The call that must end before it may join."""
+    place: Whereabouts | None = None
+    leaving: bool = False
+    gone: bool = False
+    heartbeat: Any = None
+    asked_at: float = 0.0
+    """When the last heartbeat was asked for, in watched time."""
+    laps: int = 0
+
+    @property
+    def available(self) -> bool:
+        return self.starting is None and not self.leaving and not self.gone
+
+    def __str__(self) -> str:
+        return (
+            f"the worker on {self.place.address} (pid {self.place.pid})"
+            if self.place
+            else "a starting worker"
+        )
+
+    def fetch(self, ref: Any) -> Any:
+        """The result of a finished call. Raises what the worker raised, or `MemberLostError`."""
+        try:
+            value = ray.get(ref)
+        except OutOfMemoryError:
+            raise TaskError(
+                f"Ray ended {self}, because its node ran out of memory. Lower Plan.micro_batch_size, or put "
+                "fewer workers on each node."
+            ) from None
+        except RayActorError:  # "unavailable" too: Ray takes 13 s to call a dead node dead
+            raise MemberLostError(f"{self} died") from None
+        if isinstance(value, Failure):
+            raise value.error
+        return value
+
+    def kill(self) -> None:
+        if not self.gone:
+            self.gone = True
+            ray.kill(self.actor)
+
+
+def finished(refs: list[Any], timeout: float = 0) -> set[Any]:
+    """The calls that have ended. Waits up to `timeout` for the first."""
+    if not refs or (timeout and not ray.wait(refs, timeout=timeout)[0]):
+        return set()
+    return set(ray.wait(refs, num_returns=len(refs), timeout=0)[0])

@@ -1,0 +1,92 @@
+"""Decides how many workers to ask for, on which device and with what. Pure functions."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from raytrainer._errors import ClusterError, ConfigError
+from raytrainer._settings import Cluster
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a Ray cluster offers."""
+
+    resources: Mapping[str, float]
+    nodes: int = 1
+    autoscaler_limits: Mapping[str, float] = field(default_factory=dict)
+    own_cores: int | None = None
+    """Set where Ray was started for this run, so that nothing will ever join it."""
+    has_mps: bool = False
+
+
+@dataclass(frozen=True)
+class Placement:
+    least: int
+    most: int
+    device: str
+    resources: dict[str, float]
+    threads: int
+    leaves_cpu: bool
+    """Whether Ray Data still finds a CPU once all workers run."""
+
+
+def place(cluster: Cluster, capacity: Capacity, *, streams: bool) -> Placement:
+    """With `streams`, Ray Data needs a CPU throughout: where actors hold them all, it waits without a word."""
+    device = _choose_device(cluster, capacity)
+    resources = {"CPU": 1.0, **({"GPU": 1.0} if device == "cuda" else {}), **cluster.resources}
+    workers = cluster.workers
+    if workers is None:
+        workers = (
+            max(1, int(capacity.resources.get("GPU", 0) // (resources["GPU"] or 1)))
+            if device == "cuda"
+            else 1
+        )
+    least, most = workers if isinstance(workers, tuple) else (workers, workers)
+    cpus = capacity.resources.get("CPU", 0)
+    fixed = not capacity.autoscaler_limits
+    if (
+        fixed
+        and capacity.nodes == 1
+        and cpus >= 1
+        and "CPU" not in cluster.resources
+        and least + streams > cpus
+    ):
+        resources["CPU"] = (
+            math.floor(100 * (cpus - 1) / most) / 100
+        )  # one machine: its workers share the CPUs
+    if capacity.own_cores is not None:
+        _check_fits(least, resources, capacity)
+    leaves_cpu = not fixed or cpus - most * resources["CPU"] >= 1
+    if streams and not leaves_cpu and resources["CPU"] and cpus >= least * resources["CPU"]:
+        most = min(most, int((cpus - 1) // resources["CPU"]))
+        if most < least:
+            raise ClusterError(
+                f"{least} workers would hold all {cpus:g} CPUs of the cluster, and the lazy data set needs one. "
+                "Ask for fewer workers, lower Cluster(resources={'CPU': ...}), or pass dataset.materialize()."
+            )
+    share_of_cores = 1 if "CPU" in cluster.resources else (capacity.own_cores or 1) // most
+    threads = max(1, int(resources["CPU"]), share_of_cores)
+    return Placement(least, most, device, resources, threads, leaves_cpu)
+
+
+def _choose_device(cluster: Cluster, capacity: Capacity) -> str:
+    if cluster.device != "auto":
+        return cluster.device
+    if cluster.resources.get("GPU", capacity.resources.get("GPU", 0)) > 0:
+        return "cuda"
+    if "GPU" not in cluster.resources and capacity.autoscaler_limits.get("GPU", 0) > 0:
+        raise ConfigError(
+            "This cluster has no GPU yet, but its autoscaler can bring some, so device='auto' can't tell what "
+            "you want. Set Cluster(device='cuda') or Cluster(device='cpu')."
+        )
+    return "mps" if capacity.has_mps and cluster.workers in (None, 1, (1, 1)) else "cpu"
+
+
+def _check_fits(workers: int, resources: Mapping[str, float], capacity: Capacity) -> None:
+    for name, amount in resources.items():
+        if workers * amount > (have := capacity.resources.get(name, 0)):
+            raise ClusterError(
+                f"{workers} workers need {workers * amount:g} {name}, and this machine has {have:g}. Change "
+                "Cluster.workers, device or resources, or set RAY_ADDRESS to use a cluster."
+            )

@@ -1,0 +1,151 @@
+"""Keeps asking Ray for the most workers allowed, and knows which are starting, ready, leaving or silent.
+
+The actors are independent, so the pending ones are the demand that Ray's autoscaler sees.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from raytrainer._cluster import ray_internals
+from raytrainer._cluster.actor import Recipe, RemoteWorker
+from raytrainer._cluster.member import Member, MemberLostError, finished
+from raytrainer._cluster.placement import Placement
+from raytrainer._data.feed import View
+from raytrainer._errors import ClusterError
+from raytrainer._settings import Cluster
+
+log = logging.getLogger(__name__)
+
+_HEARTBEAT_SECONDS = 1.0
+_DRAIN_CHECK_SECONDS = 0.25
+_FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 20.0, 60.0
+
+
+class WatchedTime:
+    """A clock that stands still while the driver isn't looking: a sleeping laptop has no hung workers."""
+
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._last = time.monotonic()
+
+    def advance(self) -> None:
+        moment = time.monotonic()
+        self.now += min(moment - self._last, 0.5)
+        self._last = moment
+
+
+class Roster:
+    def __init__(self, recipe: Recipe, placement: Placement, cluster: Cluster) -> None:
+        self.members: list[Member] = []
+        self.time = WatchedTime()
+        self.view: View | None = None
+        """The rows in use, which a newcomer fetches before it joins."""
+        self._recipe, self._placement, self._cluster = recipe, placement, cluster
+        self._drains_checked = 0.0
+        self._failed_starts = 0
+        self._recruit()
+
+    @property
+    def available(self) -> list[Member]:
+        return [member for member in self.members if member.available]
+
+    def update(self) -> dict[Member, str]:
+        """Look without waiting. Returns the members that were lost, each with the cause."""
+        self.time.advance()
+        lost = {}
+        done = finished([ref for member in self.members if (ref := member.starting or member.heartbeat)])
+        for member in self.members:
+            try:
+                if member.starting in done:
+                    self._advance_start(member)
+                elif member.starting is None:
+                    self._listen(member, answered=member.heartbeat in done)
+            except MemberLostError as loss:
+                lost[member] = str(loss)
+        for member in lost:
+            self._failed_starts += member.starting is not None
+            member.kill()
+        self._check_drains()
+        self._recruit()
+        return lost
+
+    def await_available(self, count: int, idle: Callable[[], None]) -> None:
+        began, next_notice = time.monotonic(), _FIRST_NOTICE_SECONDS
+        if count > len(self.available) and self.view is not None:
+            next_notice = 0
+        while True:
+            for member in self.members:
+                if member.leaving:
+                    member.kill()
+            self.update()
+            if len(self.available) >= count:
+                return
+            waited = time.monotonic() - began
+            if waited > self._cluster.wait_timeout:
+                raise ClusterError(
+                    f"Gave up after {self._cluster.wait_timeout:g} s. {self._shortage()} Add nodes, lower "
+                    "Cluster.workers or raise Cluster.wait_timeout, then run the same command again."
+                )
+            if waited >= next_notice:
+                log.warning("Waiting for workers. %s", self._shortage())
+                next_notice = waited + _NOTICE_SECONDS
+            idle()
+            time.sleep(0.01)
+
+    def close(self) -> None:
+        for member in self.members:
+            member.kill()
+
+    def _recruit(self) -> None:
+        if self._failed_starts > max(3, self._cluster.max_restarts) * self._placement.most:
+            raise ClusterError(
+                f"{self._failed_starts} workers in a row died while starting. Check that every node has "
+                "raytrainer and the task's packages, and memory enough to build the task."
+            )
+        self.members = [member for member in self.members if not member.gone]
+        for _ in range(self._placement.most - sum(not member.leaving for member in self.members)):
+            actor = RemoteWorker.options(**_options(self._placement.resources)).remote()
+            self.members.append(Member(actor, starting=actor.start.remote(self._recipe)))
+
+    def _advance_start(self, member: Member) -> None:
+        result = member.fetch(member.starting)
+        if member.place is None:
+            member.place = result
+            member.starting = member.actor.call.remote("warm", self.view) if self.view else None
+        else:
+            member.starting = None
+        self._failed_starts = 0
+
+    def _listen(self, member: Member, answered: bool) -> None:
+        silence = self.time.now - member.asked_at
+        if answered:
+            ref, member.heartbeat = member.heartbeat, None
+            member.laps = member.fetch(ref)
+        elif member.heartbeat is None and silence >= min(_HEARTBEAT_SECONDS, self._cluster.hang_timeout / 4):
+            member.heartbeat, member.asked_at = member.actor.heartbeat.remote(), self.time.now
+        elif member.heartbeat is not None and silence > self._cluster.hang_timeout:
+            raise MemberLostError(f"{member} sent no heartbeat for {self._cluster.hang_timeout:g} s")
+
+    def _check_drains(self) -> None:
+        if self.time.now - self._drains_checked >= _DRAIN_CHECK_SECONDS:
+            self._drains_checked, draining = self.time.now, ray_internals.draining_nodes()
+            for member in self.members:
+                member.leaving |= member.place is not None and member.place.node in draining
+
+    def _shortage(self) -> str:
+        needs, free = self._placement.resources, ray.available_resources()
+        return (
+            f"{len(self.available)} of the {self._placement.least} needed are ready. Each takes "
+            f"{', '.join(f'{amount:g} {name}' for name, amount in needs.items())}, and the cluster has "
+            f"{', '.join(f'{free.get(name, 0):g} {name}' for name in needs)} free."
+        )
+
+
+def _options(resources: dict[str, float]) -> dict[str, Any]:
+    named = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
+    options: dict[str, Any] = {option: resources[name] for name, option in named.items() if name in resources}
+    return options | {"resources": {name: amount for name, amount in resources.items() if name not in named}}

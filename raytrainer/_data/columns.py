@@ -1,0 +1,60 @@
+"""Arrow columns as the NumPy arrays that `collate` is given."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+
+def to_numpy(column: pa.Array) -> np.ndarray:
+    """A writable array. Lists of numbers stack where all have one shape, and else stay a row each."""
+    kind = column.type
+    if isinstance(column, pa.FixedShapeTensorArray) and not column.null_count:
+        return np.array(column.to_numpy_ndarray())
+    if pa.types.is_dictionary(kind):
+        return to_numpy(column.dictionary_decode())
+    if is_list(kind) and _holds_numbers(kind):
+        return _nested_to_numpy(column)
+    if pa.types.is_nested(kind):
+        return _objects(column.to_pylist())
+    return np.array(column.to_numpy(zero_copy_only=False))
+
+
+def join(pieces: Sequence[pa.Array]) -> np.ndarray:
+    """One array from pieces whose blocks disagree on the column's type."""
+    arrays = [to_numpy(piece) for piece in pieces]
+    if len({array.shape[1:] for array in arrays}) == 1:
+        return np.concatenate(arrays)
+    return _objects([row for array in arrays for row in array])
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def _holds_numbers(kind: pa.DataType) -> bool:
+    if is_list(kind):
+        return _holds_numbers(kind.value_type)
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+
+def _nested_to_numpy(column: pa.Array) -> np.ndarray:
+    values = to_numpy(column.flatten())
+    if column.null_count:
+        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+    elif pa.types.is_fixed_size_list(column.type):
+        lengths = np.full(len(column), column.type.list_size)
+    else:
+        lengths = np.diff(column.offsets.to_numpy())
+    if not column.null_count and len(column) and (lengths == lengths[0]).all():
+        return values.reshape(len(column), lengths[0], *values.shape[1:])
+    rows = np.split(values, np.cumsum(lengths)[:-1])
+    return _objects(
+        [row if valid else None for row, valid in zip(rows, column.is_valid().to_pylist(), strict=False)]
+    )
+
+
+def _objects(rows: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(rows, dtype=object, count=len(rows))

@@ -1,0 +1,74 @@
+"""Identifies a data set by its values, however they are cut into files and blocks."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from raytrainer._data.columns import is_list, to_numpy
+from raytrainer._data.feed import Block
+
+
+def fingerprint(blocks: Sequence[Block], rows: int | None = None) -> dict[str, Any]:
+    """Hash all rows, or the leading `rows`. One block is in memory at a time."""
+    streams: dict[str, Any] = defaultdict(xxhash.xxh3_64)
+    names: dict[str, None] = {}
+    for block in blocks:
+        table = block.load().slice(0, rows)
+        names |= dict.fromkeys(table.column_names)
+        for name in table.column_names:
+            for chunk in table[name].chunks:
+                for stream, content in _streams(chunk, f"{name}\0"):
+                    if len(content):
+                        streams[stream].update(content)
+        if rows is not None and not (rows := rows - table.num_rows):
+            break
+    digests = {name: xxhash.xxh3_64() for name in sorted(names)}
+    for stream in sorted(streams):
+        digests[stream.partition("\0")[0]].update(streams[stream].digest())
+    return {"columns": list(digests), **{f"values of {name}": d.hexdigest() for name, d in digests.items()}}
+
+
+def _streams(array: pa.Array, path: str) -> Iterable[tuple[str, Any]]:
+    """Flatten an array into byte streams that simply continue from one block to the next."""
+    if isinstance(array, pa.ExtensionArray):
+        array = array.storage
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    yield f"{path}nulls", _bytes_of(array.is_null())
+    array, kind = array.drop_null() if array.null_count else array, array.type
+    if not len(array):
+        return
+    if pa.types.is_struct(kind):
+        for field, child in zip(kind, array.flatten(), strict=True):
+            yield from _streams(child, f"{path}{field.name}.")
+    elif is_list(kind):
+        yield f"{path}lengths", _bytes_of(pc.list_value_length(array).cast(pa.int64()))
+        yield from _streams(array.flatten(), f"{path}item.")
+    elif pa.types.is_primitive(kind):
+        yield f"{path}values", _bytes_of(array)
+    else:
+        array = _as_binary(array)
+        offsets = np.frombuffer(array.buffers()[1], np.int64)[array.offset : array.offset + len(array) + 1]
+        yield f"{path}lengths", np.diff(offsets)
+        yield f"{path}values", array.buffers()[2][offsets[0] : offsets[-1]] if offsets[-1] else b""
+
+
+def _as_binary(array: pa.Array) -> pa.Array:
+    try:
+        return array.cast(pa.large_binary())
+    except pa.ArrowNotImplementedError:  # decimals, maps and other rare types
+        return pa.array([repr(value).encode() for value in array.to_pylist()], pa.large_binary())
+
+
+def _bytes_of(array: pa.Array) -> np.ndarray:
+    values = to_numpy(array)
+    return (
+        np.frombuffer(b"".join(repr(v).encode() for v in values), np.uint8)
+        if values.dtype == object
+        else values.view(np.uint8)
+    )

@@ -1,0 +1,37 @@
+"""Turns an exception in the user's code into one `TaskError` that says where it happened."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from raytrainer._errors import Error, PeerLostError, TaskError, users_traceback
+
+_HINTS = {
+    "Expected more than 1 value per channel": (
+        "A micro-batch had one row. Raise Plan.micro_batch_size, or set Plan(drop_last=True) if it was an "
+        "epoch's last step."
+    ),
+    "can't allocate memory": "It ran out of memory. Lower Plan.micro_batch_size.",
+}
+
+
+@contextmanager
+def blaming(
+    place: Callable[[], str], hint: Callable[[Exception], str | None] = lambda _: None
+) -> Iterator[None]:
+    try:
+        yield
+    except (Error, PeerLostError):
+        raise
+    except Exception as error:
+        advice = hint(error) or _common_hint(error)
+        text = f"{place()} raised {type(error).__name__}:\n\n{users_traceback(error)}"
+        raise TaskError(f"{text}\n\n{advice}" if advice else text) from None
+
+
+def _common_hint(error: Exception) -> str | None:
+    message = (
+        "can't allocate memory" if isinstance(error, MemoryError | torch.OutOfMemoryError) else str(error)
+    )
+    return next((hint for symptom, hint in _HINTS.items() if symptom in message), None)

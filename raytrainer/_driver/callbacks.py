@@ -1,0 +1,65 @@
+"""Calls the user's callbacks, and keeps their state."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from raytrainer._callbacks import Stop
+from raytrainer._driver.blame import blaming
+from raytrainer._errors import ConfigError
+from raytrainer.events import Event
+
+Callback = Callable[[Event], Stop | None]
+
+
+class Callbacks:
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
+        if not isinstance(callbacks, list | tuple) or not all(
+            callable(c) and not isinstance(c, type) for c in callbacks
+        ):
+            raise ConfigError(
+                f"callbacks is {callbacks!r}. Pass a list of functions or objects that take an event."
+            )
+        seen: Counter[str] = Counter()
+        self.by_name: dict[str, Any] = {}
+        for callback in callbacks:  # named by kind, so that adding another kind moves nobody's state
+            kind = getattr(callback, "__name__", type(callback).__name__)
+            seen[kind] += 1
+            self.by_name[kind if seen[kind] == 1 else f"{kind} {seen[kind]}"] = callback
+
+    def __bool__(self) -> bool:
+        return bool(self.by_name)
+
+    def emit(self, event: Event) -> str | None:
+        """Tell every callback, even if one raises. Returns the first reason to stop."""
+        reasons, errors = [], []
+        for name, callback in self.by_name.items():
+            try:
+                with _blaming(name, f"on {type(event).__name__}"):
+                    answer = callback(event)
+            except Exception as error:
+                errors.append(error)
+            else:
+                reasons += [str(answer.reason)] if isinstance(answer, Stop) else []
+        if errors:
+            raise errors[0]
+        return reasons[0] if reasons else None
+
+    def state(self) -> dict[str, Any]:
+        states = {}
+        for name, callback in self.by_name.items():
+            if hasattr(callback, "state_dict"):
+                with _blaming(name, "in state_dict"):
+                    states[name] = callback.state_dict()
+        return states
+
+    def load(self, states: dict[str, Any]) -> None:
+        for name, callback in self.by_name.items():
+            if name in states and hasattr(callback, "load_state_dict"):
+                with _blaming(name, "in load_state_dict"):
+                    callback.load_state_dict(states[name])
+
+
+def _blaming(name: str, doing: str) -> AbstractContextManager[None]:
+    return blaming(lambda: f"The callback {name}, {doing},")

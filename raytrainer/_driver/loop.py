@@ -1,0 +1,245 @@
+"""The epoch loop. It hands out runs of steps, so it is never on a step's critical path."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+
+from raytrainer import events
+from raytrainer._data.feed import Feed, View
+from raytrainer._data.steps import total_steps
+from raytrainer._driver.books import Progress
+from raytrainer._driver.crew import Crew
+from raytrainer._driver.recovery import Regrouper
+from raytrainer._driver.reporter import Opening, Status
+from raytrainer._driver.session import Session
+from raytrainer._driver.signals import StopNow
+from raytrainer._driver.speed import Speedometer
+from raytrainer._driver.triggers import Trigger
+from raytrainer._driver.validation import Validator
+from raytrainer._driver.worker import Pulse, Span, Worker
+from raytrainer._errors import Error, WorkersLostError
+
+log = logging.getLogger(__name__)
+
+_STEPS_BEFORE_PROFILE, _PROFILED_STEPS = 2, 5
+
+
+class _SignalWhileWaiting(Exception):
+    pass
+
+
+class Driver:
+    def __init__(self, session: Session, crew: Crew, train: Feed, valid: Mapping[str, View]) -> None:
+        run = session.run
+        self._session, self._books, self._saver = session, session.books, session.saver
+        self._crew, self._feed = crew, train
+        self._total_steps = total_steps(train.rows, session.plan)
+        self._regrouper = Regrouper(session, crew, self._total_steps, train.head(crew.watch))
+        self._validator = Validator(session, crew, valid)
+        self._log_every, self._validate_every = (
+            Trigger(run.log_every),
+            Trigger(*[run.validate_every] * bool(valid)),
+        )
+        self._save_every = (
+            Trigger(run.checkpoint_every) if run.checkpoint_every else Trigger("1 epoch", "10m")
+        )
+        self._speed = Speedometer()
+        self._started = self._unsaved_best = self._told_of_signal = False
+        self._spans = 0
+        self._profile_from: int | None = None
+
+    @property
+    def _progress(self) -> Progress:
+        return self._books.progress
+
+    def run(self) -> str:
+        """Train to the end, and return why it ended. A signal saves, then raises `StopNow`."""
+        try:
+            self._train()
+        except BaseException as error:
+            with suppress(Error):  # the first cause is the one to show
+                if isinstance(error, Error):
+                    self._saver.salvage(patience=self._session.cluster.hang_timeout)
+            with suppress(Error):
+                self._end("interrupted" if isinstance(error, StopNow | KeyboardInterrupt) else "failed")
+            raise
+        self._end(reason := self._progress.stop_reason or "completed")
+        return reason
+
+    def _train(self) -> None:
+        while True:
+            try:
+                if not self._regrouper.formed:
+                    self._regroup()
+                elif self._is_finished():
+                    return self._conclude()
+                elif self._session.signals.received:
+                    self._save_and_stop()
+                else:
+                    ends_epoch = self._run_steps()
+                    self._at_boundary(ends_epoch)
+            except WorkersLostError as loss:
+                self._unsaved_best = False
+                self._regrouper.lost(loss)
+            except _SignalWhileWaiting:
+                if not self._regrouper.formed:
+                    raise StopNow from None
+
+    def _at_boundary(self, ends_epoch: bool) -> None:
+        if ends_epoch:
+            self._summarize(ends_epoch=True)
+            self._books.turn_epoch()
+        step, epoch = self._progress.step, self._progress.epochs if ends_epoch else None
+        if self._validate_every.is_due(step, epoch):
+            self._unsaved_best |= self._validator.validate(plateau=self._regrouper.reads_validation)
+            self._validate_every.reset()
+        if ends_epoch:
+            self._books.close_epoch(complete=True)
+        if not self._is_finished():
+            if self._unsaved_best or self._save_every.is_due(step, epoch):
+                self._save()
+            self._regrouper.tend()
+
+    def _conclude(self) -> None:
+        if not self._progress.concluded:
+            self._summarize(ends_epoch=False)
+            self._unsaved_best |= self._validator.validate(plateau=False)
+            self._books.record(self._speed.read(len(self._crew.seats), final=True))
+            self._books.close_epoch(complete=False)
+        if not self._progress.concluded or self._saver.saved_step is None:
+            self._progress.concluded = True
+            self._save()
+        self._saver.settle(self._crew.watch)
+
+    def _save_and_stop(self) -> None:
+        self._tell_of_signal()
+        self._saver.settle(self._crew.watch)
+        if self._progress.step != (self._saver.saved_step or 0):
+            self._save()
+            self._saver.settle(self._crew.watch)
+        raise StopNow
+
+    def _is_finished(self) -> bool:
+        plan, progress = self._session.plan, self._progress
+        limits = [(progress.step, plan.steps), (progress.epochs, plan.epochs)]
+        return progress.stop_reason is not None or any(limit and done >= limit for done, limit in limits)
+
+    def _run_steps(self) -> bool:
+        """Train up to the next boundary. Returns whether the epoch's rows are used up."""
+        self._books.open_epoch()
+        progress = self._progress
+        view = self._feed.view(progress.epochs, progress.position, self._idle)
+        if progress.position < view.stop and progress.stop_reason is None:
+            self._spans += 1
+            profiled = self._profile_from is not None and progress.step >= self._profile_from
+            span = Span(
+                self._spans, view, progress.step, progress.position, self._steps_to_boundary(), profiled
+            )
+            if profile := self._crew.train(span, self._on_pulse):
+                self._profile_from = None
+                (trace := self._session.store.folder / "profile" / "trace.json").write(profile.trace)
+                for reporter in self._session.reporters:
+                    reporter.profiled(profile, progress.step - span.step, trace)
+        return view.ends_epoch and progress.position >= view.stop
+
+    def _steps_to_boundary(self) -> int | None:
+        step, last = self._progress.step, self._session.plan.steps
+        limits = [
+            self._validate_every.steps_until_due(step),
+            self._save_every.steps_until_due(step),
+            last and last - step,
+        ]
+        if self._profile_from is not None:
+            limits.append(self._profile_from - step if step < self._profile_from else _PROFILED_STEPS)
+        return min(filter(None, limits), default=None)
+
+    def _on_pulse(self, pulse: Pulse) -> bool:
+        """Book the steps that have ended. Returns whether the workers should halt."""
+        progress, workers = self._progress, len(self._crew.seats)
+        self._speed.peak_memory = pulse.peak_memory
+        for report in pulse.reports:
+            values = self._books.count_step(report)
+            self._speed.count(progress.step, report)
+            self._regrouper.note_step(sum(report.seconds.values()))
+            if self._log_every.is_due(progress.step):
+                self._log_steps()
+            loss = next((value for key, value in values.items() if key.endswith("/loss")), None)
+            status = Status(progress.step, progress.epoch, loss, report.rows, workers)
+            for reporter in self._session.reporters:
+                reporter.advanced(status)
+        self._saver.poll()
+        self._tell_of_signal()
+        return (
+            self._session.signals.received is not None
+            or progress.stop_reason is not None
+            or self._validate_every.time_is_up()
+            or self._save_every.time_is_up()
+            or self._regrouper.wants_pause()
+        )
+
+    def _log_steps(self) -> None:
+        self._books.log_steps()
+        self._books.record(self._speed.read(len(self._crew.seats)))
+        self._log_every.reset()
+
+    def _summarize(self, *, ends_epoch: bool) -> None:
+        if self._progress.summarized_step != self._progress.step:
+            self._log_steps()
+            self._books.log_epoch(self._crew.each(Worker.train_metrics, ends_epoch)[0])
+
+    def _save(self) -> None:
+        self._saver.save(self._crew, self._session.record(), best=self._unsaved_best)
+        self._unsaved_best = False
+        self._save_every.reset()
+
+    def _regroup(self) -> None:
+        self._regrouper.regroup(self._stop_if_signalled)
+        if self._regrouper.formed and not self._started:
+            self._begin()
+
+    def _begin(self) -> None:
+        session, step, workers = self._session, self._progress.step, len(self._crew.seats)
+        self._validator.check(self._regrouper.reads_validation)
+        self._started = session.signals.patient = True
+        self._speed = Speedometer()
+        self._profile_from = step + _STEPS_BEFORE_PROFILE if session.run.profile else None
+        for trigger in (self._log_every, self._validate_every, self._save_every):
+            trigger.reset()
+        opening = Opening(
+            session.identity,
+            session.facts,
+            step,
+            self._total_steps,
+            workers,
+            self._crew.device,
+            self._books.history.table(),
+            self._saver.locations(),
+        )
+        for reporter in session.reporters:
+            reporter.started(opening)
+        self._books.emit(
+            events.RunStarted(step=step, name=session.name, workers=workers, total_steps=self._total_steps)
+        )
+
+    def _end(self, reason: str) -> None:
+        if self._started:
+            try:
+                self._books.close_epoch(complete=False)
+            finally:
+                self._books.emit(events.RunEnded(step=self._progress.step, reason=reason))
+
+    def _idle(self) -> None:
+        self._crew.watch()
+        self._saver.poll()
+        self._stop_if_signalled()
+
+    def _stop_if_signalled(self) -> None:
+        if self._session.signals.received:
+            raise _SignalWhileWaiting
+
+    def _tell_of_signal(self) -> None:
+        if self._session.signals.received and not self._told_of_signal:
+            self._told_of_signal = True
+            log.warning(
+                "Got %s: stopping to save. Ctrl-C ends the run at once.", self._session.signals.received
+            )

@@ -1,0 +1,227 @@
+"""Keeps a group of workers with the run's state in it, whoever comes and goes.
+
+There is one way in: form a group, then load the newest state that still exists. A start, a resume, a
+planned resize and a crash differ only in where that state is found.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from raytrainer import events
+from raytrainer._callbacks import EarlyStopping
+from raytrainer._data.feed import View
+from raytrainer._driver.books import Bookmark
+from raytrainer._driver.crew import Crew
+from raytrainer._driver.facts import facts_of_validation, has_grown
+from raytrainer._driver.origin import Start, identify, naming_the_remedy
+from raytrainer._driver.pacing import FailureBudget, SnapshotPacer
+from raytrainer._driver.result import Recovery
+from raytrainer._driver.session import Session
+from raytrainer._driver.snapshots import choose_keepers, locate_parts
+from raytrainer._driver.worker import Worker
+from raytrainer._errors import DamagedError, WorkersLostError
+
+log = logging.getLogger(__name__)
+
+# Besides its copy, a snapshot stops the workers and restarts their loaders.
+_PAUSE_SECONDS = 0.01
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    number: int
+    parts: int
+    bookmark: Bookmark
+
+
+@dataclass(frozen=True)
+class _Disruption:
+    cause: str
+    since: float
+    step: int
+    workers: int
+
+
+class Regrouper:
+    def __init__(self, session: Session, crew: Crew, total_steps: int | None, head: View) -> None:
+        self.formed = False
+        """Whether there is a group that holds the state which the books describe."""
+        self.reads_validation = False
+        self._session, self._crew, self._total_steps, self._head = session, crew, total_steps, head
+        self._budget, self._pacer = FailureBudget(session.cluster.max_restarts), SnapshotPacer()
+        self._snapshot: _Snapshot | None = None
+        self._snapshots_taken = 0
+        self._disruption: _Disruption | None = None
+        self._workers = 0
+        self._last_step_at = time.monotonic()
+        self._seconds_per_step = 0.0
+
+    def note_step(self, seconds: float) -> None:
+        self._last_step_at = time.monotonic()
+        self._seconds_per_step += (seconds - self._seconds_per_step) * (0.1 if self._seconds_per_step else 1)
+
+    def wants_pause(self) -> bool:
+        """Whether `tend` has anything to do."""
+        return self._snapshot_is_due() or self._crew.wanted_change() is not None
+
+    def tend(self) -> None:
+        """Between steps: resize if workers have come or must go, and else keep the snapshot fresh."""
+        if cause := self._crew.wanted_change():
+            self._disrupt(cause, time.monotonic())
+            self._hand_over()
+            self.formed = False
+        elif self._snapshot_is_due():
+            self._take_snapshot()
+
+    def lost(self, loss: WorkersLostError) -> None:
+        session = self._session
+        self.formed = False
+        log.warning("Lost the group at step %d: %s.", session.books.progress.step, loss)
+        session.saver.salvage(patience=0)
+        self._budget.spend(session.books.progress.step, str(loss))
+        self._disrupt(str(loss), self._last_step_at)
+
+    def regroup(self, idle: Callable[[], None]) -> None:
+        """Afterwards the group is formed, unless it had too few workers and must try again."""
+        session, crew = self._session, self._crew
+        # Even one survivor is worth a group, if it can bring a snapshot to safety.
+        rescuing = self._snapshot is not None and self._snapshot.bookmark.step != session.saver.saved_step
+        crew.await_workers(1 if rescuing else crew.least, idle)
+        self._form()
+        if not self._load_snapshot():
+            while not self._load_from_storage():
+                self._form()
+        if len(crew.seats) < crew.least:
+            self._save_now()
+            return
+        self.formed, workers_before, self._workers = True, self._workers, len(crew.seats)
+        if not session.cluster.snapshots:
+            self._keep(None)
+        if self._disruption and workers_before:
+            self._report(self._disruption)
+        self._disruption = None
+
+    def _form(self) -> None:
+        session = self._session
+        description = self._crew.form(self._total_steps, self._head)
+        self.reads_validation = any(
+            fact.get("class") == "ReduceLROnPlateau"
+            for fact in description.values()
+            if isinstance(fact, dict)
+        )
+        if not session.identity:
+            stops_early = any(isinstance(c, EarlyStopping) for c in session.books.callbacks.by_name.values())
+            session.facts |= (
+                facts_of_validation(session.run, self.reads_validation or stops_early) | description
+            )
+
+    def _load_snapshot(self) -> bool:
+        snapshot, session = self._snapshot, self._session
+        if snapshot is None or snapshot.bookmark.step < (session.saver.saved_step or 0):
+            return False
+        holders = locate_parts(self._crew.each(Worker.snapshot_parts, snapshot.number), snapshot.parts)
+        if holders is None:
+            return False
+        self._crew.each(Worker.load_snapshot, snapshot.number, holders)
+        session.books.return_to(snapshot.bookmark)
+        return True
+
+    def _load_from_storage(self) -> bool:
+        """False if it must be tried again, from another checkpoint."""
+        session = self._session
+        self._keep(None)
+        listed, start = session.store.names(), session.origin.start()
+        try:
+            self._load(start)
+        except DamagedError as damage:
+            if start is None or not start.own:
+                with naming_the_remedy():
+                    raise
+            session.store.pass_over(start.checkpoint.folder.name, damage)
+            return False
+        if not session.identity:
+            # Only now, so that a refused command doesn't stop the driver that is running.
+            token = session.store.claim()
+            if session.store.names() != listed:  # that driver has saved again meanwhile
+                return False
+            session.identity = identify(start, session.name, token, session.facts)
+        return True
+
+    def _load(self, start: Start | None) -> None:
+        session = self._session
+        if start is None:
+            self._crew.each(Worker.start_afresh, session.origin.initial_weights())
+            session.return_to(None)
+            return
+        changes = session.origin.check(start, session.facts)
+        self._crew.each(Worker.load_checkpoint, start.checkpoint, changes)
+        session.return_to(start)
+        if has_grown(start.checkpoint.manifest["facts"], session.facts):
+            session.books.progress.concluded, session.books.progress.stop_reason = False, None
+
+    def _hand_over(self) -> None:
+        session, crew = self._session, self._crew
+        session.saver.settle(crew.watch)
+        if all(seat.leaving for seat in crew.seats):
+            self._save_now()
+        else:
+            self._take_snapshot()
+
+    def _save_now(self) -> None:
+        session = self._session
+        if session.books.progress.step != session.saver.saved_step:
+            session.saver.save(self._crew, session.record())
+            session.saver.settle(self._crew.watch)
+
+    def _snapshot_is_due(self) -> bool:
+        # Never past a save that may yet fail: a rollback would then skip that checkpoint.
+        useful = (
+            self._session.cluster.snapshots and len(self._crew.seats) > 1 and not self._session.saver.busy
+        )
+        return useful and self._pacer.is_due()
+
+    def _take_snapshot(self) -> None:
+        began, seats = time.monotonic(), self._crew.seats
+        self._snapshots_taken += 1
+        self._crew.each(Worker.take_snapshot, self._snapshots_taken, choose_keepers(seats))
+        self._keep(_Snapshot(self._snapshots_taken, len(seats), self._session.books.mark()))
+        self._pacer.charge(time.monotonic() - began + _PAUSE_SECONDS)
+
+    def _keep(self, snapshot: _Snapshot | None) -> None:
+        """The old snapshot goes only once every worker has its parts of the new one."""
+        if snapshot is not self._snapshot:
+            self._snapshot = snapshot
+            self._crew.each(Worker.keep_snapshot, snapshot.number if snapshot else None)
+
+    def _disrupt(self, cause: str, since: float) -> None:
+        earlier = self._disruption
+        if earlier is None:
+            self._disruption = _Disruption(cause, since, self._session.books.progress.step, self._workers)
+        else:
+            self._disruption = replace(earlier, cause=f"{earlier.cause}; then {cause}")
+
+    def _report(self, disruption: _Disruption) -> None:
+        session, step = self._session, self._session.books.progress.step
+        replayed = max(0, disruption.step - step)
+        recovery = Recovery(
+            step=step,
+            cause=disruption.cause,
+            workers_before=disruption.workers,
+            workers_after=self._workers,
+            steps_replayed=replayed,
+            seconds_lost=time.monotonic() - disruption.since + replayed * self._seconds_per_step,
+        )
+        self._last_step_at = time.monotonic()
+        session.recoveries += (recovery,)
+        for reporter in session.reporters:
+            reporter.regrouped(session.recoveries)
+        session.books.emit(
+            events.Resized(
+                step=step,
+                cause=recovery.cause,
+                workers_before=recovery.workers_before,
+                workers_after=self._workers,
+            )
+        )

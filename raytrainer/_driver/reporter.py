@@ -1,0 +1,56 @@
+"""How the driver tells the console and MLflow what happens. Neither can hold it up or change it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import pyarrow as pa
+
+from raytrainer._driver.history import Point
+from raytrainer._driver.result import Recovery, Result
+from raytrainer._engine.profile import Profile
+from raytrainer._storage import Location
+
+Outcome = Literal["finished", "failed", "interrupted", "aborted", "superseded"]
+"""An interrupted run has saved. An aborted one was told to end at once."""
+
+
+@dataclass(frozen=True)
+class Opening:
+    identity: str
+    """The same for every attempt at one run."""
+    facts: dict[str, Any]
+    step: int
+    total_steps: int | None
+    workers: int
+    device: str
+    history: pa.Table
+    checkpoints: list[Location]
+
+
+@dataclass(frozen=True)
+class Status:
+    step: int
+    epoch: int
+    loss: float | None
+    rows: int
+    workers: int
+
+
+class Reporter:
+    run_id: str | None = None
+
+    def started(self, opening: Opening) -> None: ...
+
+    def advanced(self, status: Status) -> None: ...
+
+    def logged(self, points: list[Point]) -> None: ...
+
+    def saved(self, checkpoints: list[Location]) -> None:
+        """These are now the kept checkpoints."""
+
+    def regrouped(self, recoveries: tuple[Recovery, ...]) -> None:
+        """The last one is new."""
+
+    def profiled(self, profile: Profile, steps: int, trace: Location) -> None: ...
+
+    def ended(self, outcome: Outcome, result: Result) -> None: ...

@@ -1,0 +1,47 @@
+"""Ctrl-C and SIGTERM: the first asks for a clean stop, and a second Ctrl-C ends the run at once."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class StopNow(BaseException):
+    """A signal came while there was nothing to save."""
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.received: str | None = None
+        self.patient = False
+        """Whether there is work to save. Until then, a signal raises `StopNow`."""
+
+    @contextmanager
+    def handled(self) -> Iterator[None]:
+        before = {number: signal.getsignal(number) for number in _SIGNALS}
+        self.install()
+        try:
+            yield
+        finally:
+            for number, handler in before.items() if _on_main_thread() else ():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def install(self) -> None:
+        """Call it again after `ray.init()`, which replaces the SIGTERM handler."""
+        for number in _SIGNALS if _on_main_thread() else ():
+            signal.signal(number, self._handle)
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        if self.received is None:
+            self.received = signal.Signals(number).name
+            if not self.patient:
+                raise StopNow
+        elif number == signal.SIGINT:  # supervisors repeat SIGTERM, and mean no more by it
+            raise KeyboardInterrupt
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

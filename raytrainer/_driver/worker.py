@@ -1,0 +1,249 @@
+"""One worker: an engine, its loaders, and its part of every snapshot and checkpoint.
+
+The same class runs in a Ray actor and in the calling process.
+"""
+
+import resource
+import sys
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+
+from raytrainer._checkpoint.format import Checkpoint, Receipt, write_part
+from raytrainer._checkpoint.parts import serialize
+from raytrainer._data.feed import View
+from raytrainer._data.loader import Columns, Loader
+from raytrainer._data.steps import cut, deal, micro_batches
+from raytrainer._driver.background import in_background
+from raytrainer._driver.blame import blaming
+from raytrainer._driver.snapshots import SnapshotShelf
+from raytrainer._engine import state
+from raytrainer._engine.batches import StepRows
+from raytrainer._engine.clock import Stopwatch
+from raytrainer._engine.engine import Engine, build_task
+from raytrainer._engine.group import Group, Rendezvous
+from raytrainer._engine.profile import Profile, profiling
+from raytrainer._engine.step import StepReport
+from raytrainer._engine.task import Task
+from raytrainer._settings import Plan
+from raytrainer._storage import Location
+
+_TRAIN = ("train",)
+
+
+@dataclass(frozen=True)
+class Span:
+    """A run of steps that the workers take without the driver."""
+
+    number: int
+    view: View
+    step: int
+    position: int
+    most_steps: int | None = None
+    profile: bool = False
+
+
+@dataclass(frozen=True)
+class Pulse:
+    reports: list[StepReport]
+    """Rank 0's steps since the last pulse."""
+    peak_memory: int
+
+
+class Worker:
+    """`laps`, `pulse`, `halt`, `leave` and `receipt` may be called from other threads while it works."""
+
+    def __init__(
+        self,
+        make_task: Callable[[], Task],
+        plan: Plan,
+        device: torch.device,
+        *,
+        sharded: bool,
+        address: str = "",
+    ) -> None:
+        self._make_task, self._plan, self._device = make_task, plan, device
+        self._sharded, self._address = sharded, address
+        self._group = Group()
+        self._fresh_task: Task | None = None
+        self._engine: Engine | None = None
+        self._loaders = defaultdict[tuple[str, ...], Loader](Loader)
+        self._snapshots = SnapshotShelf()
+        self._stopwatch = Stopwatch()
+        self._reports: deque[StepReport] = deque()
+        self._halted_span = -1
+        self._name, self._doing = "A worker", "building the task"
+        self._columns: Collection[str] = ()
+        self._length_unknown = False
+        self.receipt: Future[Receipt] = Future()
+
+    @property
+    def engine(self) -> Engine:
+        assert self._engine, "the worker has joined no group"
+        return self._engine
+
+    def blaming(self) -> AbstractContextManager[None]:
+        return blaming(lambda: f"{self._name}, {self._doing},", self._hint)
+
+    def prepare(self) -> None:
+        """The slow part of joining, which needs no other worker."""
+        if self._fresh_task is None:
+            self._doing, self._engine = "building the task", None
+            self._fresh_task = build_task(self._make_task, self._plan.seed, self._device)
+
+    def warm(self, view: View) -> None:
+        self._loaders[_TRAIN].warm(view)
+
+    def join(self, at: Rendezvous, total_steps: int | None, head: View) -> dict[str, Any]:
+        """Enter a new group with a task built afresh, as after a restart. Returns the task's description."""
+        self.leave()
+        self._reports.clear()
+        self._name = f"The worker of rank {at.rank}"
+        self._group = Group.connect(at, self._address, self._device)
+        self.prepare()
+        task, self._fresh_task = self._fresh_task, None
+        assert task is not None
+        self._doing, self._length_unknown = "setting the task up", total_steps is None
+        self._engine = Engine(
+            task,
+            self._plan,
+            self._device,
+            self._group,
+            sharded=self._sharded,
+            total_steps=total_steps,
+            sample=lambda: self._sample(head),
+            stopwatch=self._stopwatch,
+        )
+        self._length_unknown = False
+        return self._engine.description
+
+    def leave(self) -> None:
+        self._group.close()
+
+    def start_afresh(self, initial_weights: Checkpoint | None) -> None:
+        self.engine.share_initial_weights()
+        if initial_weights:
+            state.load_weights(self.engine.task, initial_weights.state())
+        state.check_savable(self.engine)
+
+    def load_checkpoint(self, checkpoint: Checkpoint, changes: Collection[str]) -> None:
+        self._doing = "loading a checkpoint"
+        if changes:
+            self.engine.share_initial_weights()  # for what the checkpoint lacks
+        state.restore(self.engine, checkpoint.state(), changes)
+
+    def load_snapshot(self, number: int, holders: Sequence[int]) -> None:
+        self._doing = "loading a snapshot"
+        state.restore(self.engine, self._snapshots.open(number, self._group, holders))
+
+    def train(self, span: Span, after_step: Callable[[], bool] = lambda: False) -> Profile | None:
+        """Take the span's steps, or fewer if all agree to halt or `after_step` says so."""
+        group, engine = self._group, self.engine
+        mine = (parts[index] for parts, shares in self._layouts(span) for index in shares[group.rank])
+        watching = profiling(engine.task, self._device) if span.profile and group.rank == 0 else nullcontext()
+        self._stopwatch.restart()
+        with self._reading(_TRAIN, span.view, mine) as loaded, watching as profile:
+            for step, (parts, shares) in enumerate(self._layouts(span), span.step):
+                self._doing = f"in step {step + 1}"
+                rows = StepRows(tuple(map(len, parts)), shares, {i: next(loaded) for i in shares[group.rank]})
+                report = engine.train_step(step, rows, lambda: self._halted_span == span.number)
+                if group.rank == 0:
+                    self._reports.append(report)
+                if after_step() or report.halt:
+                    break
+                self._stopwatch.restart()
+        return profile
+
+    def train_metrics(self, reset: bool) -> dict[str, float]:
+        self._doing = "computing metrics"
+        values = self.engine.train_metrics.compute()
+        if reset:
+            self.engine.train_metrics.reset()
+        return values
+
+    def validate(self, name: str, view: View) -> dict[str, float]:
+        self._doing = "validating"
+        spans = list(cut(range(view.stop), self._plan.micro_batch_size or self._plan.batch_size))
+        share = deal(len(spans), self._group.size)[self._group.rank]
+        with self._reading(("valid", name), view, spans[share.start : share.stop]) as loaded:
+            return self.engine.validate((index, len(spans[index]), next(loaded)) for index in share)
+
+    def observe(self, monitored: float) -> None:
+        self.engine.optimizers.observe(monitored)
+
+    def take_snapshot(self, number: int, keepers: Sequence[int | None]) -> None:
+        self._doing = "saving its state"
+        self._snapshots.add(number, serialize(state.capture(self.engine)), self._group, keepers)
+
+    def keep_snapshot(self, number: int | None) -> None:
+        self._snapshots.keep_only(number)
+
+    def snapshot_parts(self, number: int) -> list[int]:
+        return self._snapshots.held(number)
+
+    def begin_save(self, folder: Location) -> None:
+        """Training stalls for one copy of this worker's part. `receipt` resolves once it is written."""
+        self._doing = "saving its state"
+        state.check_replicas(self.engine)
+        content, rank = serialize(state.capture(self.engine)), self._group.rank
+        self.receipt = in_background(lambda: write_part(folder, rank, content))
+
+    def halt(self, span: int) -> None:
+        self._halted_span = span
+
+    def laps(self) -> int:
+        """Rises while the worker computes or waits for data."""
+        return self._stopwatch.laps
+
+    def pulse(self) -> Pulse:
+        reports = [self._reports.popleft() for _ in range(len(self._reports))]
+        return Pulse(reports, _peak_memory(self._device))
+
+    def _layouts(self, span: Span) -> Iterator[tuple[list[range], tuple[range, ...]]]:
+        """For each step: its micro-batches' positions, and each rank's share of them."""
+        for step in islice(cut(range(span.position, span.view.stop), self._plan.batch_size), span.most_steps):
+            parts = micro_batches(step, self._plan)
+            yield parts, deal(len(parts), self._group.size)
+
+    def _reading(
+        self, split: tuple[str, ...], view: View, spans: Iterable[range]
+    ) -> closing[Generator[Columns, None, None]]:
+        def waiting() -> None:
+            self._group.check_open()
+            self._stopwatch.lap("data")
+
+        def noting_columns() -> Generator[Columns, None, None]:
+            for columns in self._loaders[split].read(view, spans, waiting):
+                self._columns = list(columns)
+                yield columns
+
+        return closing(noting_columns())
+
+    def _sample(self, head: View) -> Columns:
+        rows = range(min(head.stop, self._plan.micro_batch_size or self._plan.batch_size))
+        with self._reading(("head",), head, [rows]) as loaded:
+            return next(loaded)
+
+    def _hint(self, error: Exception) -> str | None:
+        if isinstance(error, KeyError) and self._columns:
+            return (
+                f"If that key is meant to be a column, the data has only these: {', '.join(self._columns)}."
+            )
+        if self._length_unknown and "None" in str(error):
+            return (
+                "total_steps is None, since a lazy data set's length is unknown. Set Plan.steps, or pass "
+                "dataset.materialize()."
+            )
+        return None
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,77 @@
+"""Builds torch's process groups directly, so that a worker can leave one and join another.
+
+`init_process_group` keeps global state that a broken group would poison. The options used here are
+private to torch, and are used nowhere else.
+"""
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+CONNECT_TIMEOUT = timedelta(seconds=60)
+# A slow peer is no fault: the driver notices dead and stuck workers, and knows which one it is.
+_NEVER = timedelta(days=30)
+_UNUSED_TAG = 2**31 - 1
+
+
+def serve_store(host: str) -> dist.TCPStore:
+    """Host a rendezvous on one address. By itself the store would listen on all of them."""
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    port = listener.getsockname()[1]
+    with _muted():
+        return dist.TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+
+
+def connect_store(host: str, port: int, prefix: str) -> dist.Store:
+    with _muted():
+        return dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=CONNECT_TIMEOUT))
+
+
+def connect_gloo(store: dist.Store, rank: int, size: int, address: str) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    options = gloo._Options()
+    options._devices = [
+        gloo.create_device(**{"interface": interface} if interface else {"hostname": address})
+    ]
+    options._timeout = CONNECT_TIMEOUT
+    backend = gloo(dist.PrefixStore("gloo", store), rank, size, options)
+    backend._set_default_timeout(_NEVER)
+    return backend
+
+
+def break_gloo(backend: Any, peers: list[int]) -> None:
+    """`abort()` wakes no blocked `wait()`. A timeout does: gloo then closes all the group's connections."""
+    for peer in peers:  # a connection that is already broken raises before it can time out
+        with contextlib.suppress(RuntimeError):
+            backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def connect_nccl(store: dist.Store, rank: int, size: int) -> Any:
+    # By default an NCCL error ends the process. 2 only aborts the communicator, so that we can regroup.
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = _NEVER
+    return nccl(dist.PrefixStore("nccl", store), rank, size, options)
+
+
+@contextlib.contextmanager
+def _muted() -> Iterator[None]:
+    """Each connection to a store warns, from C++, where its address has no DNS name. Failures still raise."""
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)

@@ -1,0 +1,107 @@
+"""Describes a freshly built task, so that a resume can tell whether it is still the same one."""
+
+import hashlib
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from raytrainer._engine.optimizer_kinds import Slot
+
+IMPLEMENTATION_CHOICES = ("fused", "foreach", "capturable")
+"""Settings of a parameter group that belong to the machine, not to the run."""
+_PROBED_STEPS = sorted({0, *(int(1.03**power) for power in range(550))})
+
+
+def describe(task: nn.Module, slots: Mapping[str, Slot]) -> dict[str, Any]:
+    """JSON values by name. Dicts hold settings, to which another torch version may add."""
+    facts: dict[str, Any] = {}
+    for name, value in task.state_dict(keep_vars=True).items():
+        if isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
+            frozen = " frozen" if isinstance(value, nn.Parameter) and not value.requires_grad else ""
+            facts[f"model.{name}"] = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{frozen}"
+    for name, module in task.named_modules():
+        if type(module).__module__.startswith("torch.nn.") and not any(module.children()):
+            constants = {key: getattr(module, key, None) for key in getattr(module, "__constants__", ())}
+            facts[f"model.{name}"] = {"class": type(module).__name__, **_plain_settings(constants)}
+    names = {id(parameter): name for name, parameter in task.named_parameters()}
+    for slot in slots.values():
+        facts |= _describe_slot(slot, names)
+    return facts
+
+
+def _describe_slot(slot: Slot, names: Mapping[int, str]) -> dict[str, Any]:
+    key = f"optimizer.{slot.name}"
+    facts: dict[str, Any] = {f"{key}.class": type(slot.optimizer).__name__}
+    for index, group in enumerate(slot.optimizer.param_groups):
+        members = sorted(names.get(id(parameter), "?") for parameter in group["params"])
+        settings = {
+            k: v for k, v in group.items() if k not in ("params", "param_names", *IMPLEMENTATION_CHOICES)
+        }
+        facts[f"{key}.group{index}"] = {
+            **_plain_settings(settings),
+            "tensors": f"{len(members)} with names {_digest(members)}",
+        }
+    for index, scheduler in enumerate(_schedulers(slot.scheduler)):
+        facts[f"{key}.scheduler{index or ''}"] = _describe_scheduler(scheduler)
+    return facts
+
+
+def _schedulers(scheduler: Any) -> Iterator[Any]:
+    """A scheduler, and those that it chains."""
+    if scheduler is not None:
+        yield scheduler
+        for value in vars(scheduler).values():
+            for item in value if isinstance(value, list | tuple) else ():
+                if isinstance(item, torch.optim.lr_scheduler.LRScheduler):
+                    yield from _schedulers(item)
+
+
+def _describe_scheduler(scheduler: Any) -> dict[str, Any]:
+    settings = {"class": type(scheduler).__name__, **_plain_settings(scheduler.state_dict())}
+    # A function hides its settings, the total number of steps among them. Its values don't.
+    if functions := getattr(scheduler, "lr_lambdas", None):
+        settings["curve"] = _digest([_probe(function) for function in functions])
+    return settings
+
+
+def _probe(function: Any) -> list[str]:
+    values = []
+    for step in _PROBED_STEPS:
+        try:
+            values.append(f"{float(function(step)):.7g}")
+        except Exception:  # a schedule need not be defined past its end
+            break
+    return values
+
+
+def _plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    plain = {key: _plain(value) for key, value in settings.items() if key not in _BOOKKEEPING}
+    return {key: value for key, value in plain.items() if value is not NotImplemented}
+
+
+_BOOKKEEPING = ("_last_lr", "_step_count", "_schedulers", "_is_initial", "_get_lr_called_within_step")
+
+
+def _plain(value: Any) -> Any:
+    """The value as JSON, or NotImplemented where it has no stable form."""
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        value = value.item()
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return f"{float(value):.12g}"  # text, for infinities; rounded, for other machines' math libraries
+    if isinstance(value, Mapping):
+        value = sorted(value.items(), key=lambda item: str(item[0]))
+    if isinstance(value, list | tuple):
+        items = [_plain(item) for item in value]
+        return NotImplemented if any(item is NotImplemented for item in items) else items
+    return NotImplemented
+
+
+def _digest(value: Any) -> str:
+    return hashlib.blake2b(repr(value).encode(), digest_size=4).hexdigest()

@@ -1,0 +1,145 @@
+"""The workers of one generation, and the few ways in which they talk."""
+
+import json
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from raytrainer._engine import backends
+from raytrainer._errors import PeerLostError
+
+Work = Any
+Letter = tuple[int, memoryview]
+"""Bytes, and the peer that they go to or come from."""
+_LENGTH_BYTES = 8
+_LARGEST_KEPT_FRAME = 1 << 16
+_MOST_DIRECT_SHARERS = 8
+
+# Read-only buffers are only ever sent.
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    host: str
+    port: int
+    generation: int
+    rank: int
+    size: int
+
+
+class Group:
+    """Messages between workers. Every member must make the same calls in the same order.
+
+    Small messages and CPU tensors travel over gloo, and CUDA tensors over NCCL.
+    """
+
+    def __init__(self, rank: int = 0, size: int = 1, gloo: Any = None, nccl: Any = None) -> None:
+        self.rank, self.size = rank, size
+        self._gloo, self._nccl = gloo, nccl
+        self._frame_bytes = 512
+        self._closed = False
+
+    @classmethod
+    def connect(cls, at: Rendezvous, address: str, device: torch.device) -> Self:
+        if at.size == 1:
+            return cls()
+        try:
+            store = backends.connect_store(at.host, at.port, f"generation-{at.generation}")
+            gloo = backends.connect_gloo(store, at.rank, at.size, address)
+            nccl = backends.connect_nccl(store, at.rank, at.size) if device.type == "cuda" else None
+        except RuntimeError as error:
+            raise PeerLostError(f"could not connect to the other workers: {error}") from None
+        return cls(at.rank, at.size, gloo, nccl)
+
+    @property
+    def peers(self) -> list[int]:
+        return [rank for rank in range(self.size) if rank != self.rank]
+
+    def close(self) -> None:
+        """Break the connections, from any thread. Whoever waits on them, here or elsewhere, wakes."""
+        if self._closed:
+            return
+        self._closed = True
+        if self._nccl is not None:
+            self._nccl.abort()
+        if self._gloo is not None:
+            backends.break_gloo(self._gloo, self.peers)
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise PeerLostError("the group was closed")
+
+    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Work:
+        return _guarded(self._gloo.send, [tensor], peer, tag)
+
+    def receive(self, tensor: torch.Tensor, peer: int, tag: int) -> Work:
+        return _guarded(self._gloo.recv, [tensor], peer, tag)
+
+    def reduce(self, tensor: torch.Tensor, owner: int) -> Work:
+        return _guarded(self._backend(tensor).reduce, _real(tensor), owner)
+
+    def broadcast(self, tensor: torch.Tensor, owner: int) -> Work:
+        return _guarded(self._backend(tensor).broadcast, tensor.view(torch.uint8), owner)
+
+    def wait(self, works: Iterable[Work]) -> None:
+        for work in works:
+            _guarded(work.wait)
+
+    def swap(self, outgoing: Iterable[Letter], incoming: Iterable[Letter]) -> None:
+        """Send and fill byte buffers. Those between two workers pair up in their order."""
+        works = [self.receive(_as_tensor(buffer), peer, tag=0) for peer, buffer in incoming if len(buffer)]
+        self.wait(
+            works + [self.send(_as_tensor(buffer), peer, tag=0) for peer, buffer in outgoing if len(buffer)]
+        )
+
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, in rank order. Floats arrive bit for bit."""
+        if self.size == 1:
+            return [value]
+        return [json.loads(payload) for payload in self.share_bytes(json.dumps(value).encode())]
+
+    def share_bytes(self, payload: bytes) -> list[bytes]:
+        """Every rank's bytes, in one round where they fit the frame that earlier calls needed."""
+        if self.size == 1:
+            return [payload]
+        message = len(payload).to_bytes(_LENGTH_BYTES, "little") + payload
+        frames = self._gather(message, self._frame_bytes)
+        ends = [_LENGTH_BYTES + int.from_bytes(frame[:_LENGTH_BYTES].tobytes(), "little") for frame in frames]
+        if max(ends) > self._frame_bytes:
+            frames = self._gather(message, max(ends))
+            self._frame_bytes = min(2 * max(ends), _LARGEST_KEPT_FRAME)
+        return [frame[_LENGTH_BYTES:end].tobytes() for frame, end in zip(frames, ends, strict=True)]
+
+    def _gather(self, message: bytes, width: int) -> np.ndarray:
+        frames = np.zeros((self.size, width), np.uint8)
+        frames[self.rank, : len(message)] = np.frombuffer(message[:width], np.uint8)
+        rows = [torch.from_numpy(frame) for frame in frames]
+        if self.size > _MOST_DIRECT_SHARERS:
+            self.wait([_guarded(self._gloo.allgather, [rows], [rows[self.rank].clone()])])
+        else:
+            works = [self.receive(rows[peer], peer, tag=0) for peer in self.peers]
+            self.wait(works + [self.send(rows[self.rank], peer, tag=0) for peer in self.peers])
+        return frames
+
+    def _backend(self, tensor: torch.Tensor) -> Any:
+        return self._nccl if tensor.is_cuda else self._gloo
+
+
+def _as_tensor(buffer: memoryview) -> torch.Tensor:
+    return torch.frombuffer(buffer, dtype=torch.uint8)
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _guarded(call: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return call(*arguments)
+    except RuntimeError as error:
+        raise PeerLostError(str(error)) from None

@@ -1,0 +1,108 @@
+"""Reads what `configure_optimizers` returns, and knows how each optimizer may be split."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import optim
+
+from raytrainer._errors import ConfigError, TaskError
+
+DEFAULT_NAME = "default"
+
+_BY_ELEMENT = {
+    optim.ASGD,
+    optim.Adadelta,
+    optim.Adagrad,
+    optim.Adam,
+    optim.AdamW,
+    optim.Adamax,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Rprop,
+    optim.SGD,
+}
+# Slicing a tensor would silently change these optimizers' result.
+_BY_TENSOR = {optim.Adafactor, optim.Muon, optim.SparseAdam}
+
+
+@dataclass
+class Slot:
+    """One named optimizer with its schedule."""
+
+    name: str
+    optimizer: optim.Optimizer
+    scheduler: Any
+    updates: int = 0
+
+    @property
+    def follows_validation(self) -> bool:
+        return isinstance(self.scheduler, optim.lr_scheduler.ReduceLROnPlateau)
+
+    @property
+    def parameters(self) -> list[Any]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    @property
+    def shard_by(self) -> str | None:
+        """The smallest unit that it updates independently, if known. A subclass may do anything."""
+        kind = type(self.optimizer)
+        known = "element" if kind in _BY_ELEMENT else "tensor" if kind in _BY_TENSOR else None
+        return getattr(self.optimizer, "shard_by", known)
+
+
+def read_slots(returned: Any, sharded: bool) -> dict[str, Slot]:
+    entries = returned if isinstance(returned, Mapping) and returned else {DEFAULT_NAME: returned}
+    slots = {str(name): _read_slot(str(name), entry) for name, entry in entries.items()}
+    for slot in slots.values():
+        _check_servable(slot, sharded)
+    return slots
+
+
+def _read_slot(name: str, entry: Any) -> Slot:
+    optimizer, scheduler = entry if isinstance(entry, tuple | list) and len(entry) == 2 else (entry, None)
+    if not isinstance(optimizer, optim.Optimizer) or isinstance(scheduler, optim.Optimizer):
+        raise TaskError(
+            f"configure_optimizers returned {type(entry).__name__} where an optimizer belongs. Return an "
+            "optimizer, an (optimizer, scheduler) pair, or a dict of those by name."
+        )
+    if scheduler is not None and not (
+        all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict"))
+        and getattr(scheduler, "optimizer", optimizer) is optimizer
+    ):
+        raise TaskError(
+            f"The {type(scheduler).__name__} that configure_optimizers returned is no scheduler of the "
+            "optimizer beside it. Pair each optimizer with one scheduler that was built on it."
+        )
+    return Slot(name, optimizer, scheduler)
+
+
+def _check_servable(slot: Slot, sharded: bool) -> None:
+    kind = type(slot.optimizer)
+    closure = inspect.signature(kind.step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise ConfigError(
+            f"{kind.__name__} evaluates the loss again inside its step, which neither optimizer mode can "
+            "serve. Use an optimizer that needs one gradient a step, such as AdamW or SGD."
+        )
+    if sharded and slot.shard_by not in ("element", "tensor"):
+        raise ConfigError(
+            f"{kind.__name__} can't be sharded safely: it may couple its tensors, and sharding would then "
+            "change its result. Use Cluster(optimize='main'). Or, if it updates each tensor independently "
+            f"and skips those without a gradient, declare that with `{kind.__name__}.shard_by = 'tensor'`."
+        )
+
+
+def prefer_fused(optimizer: optim.Optimizer, sparse: set[int]) -> None:
+    """Pick Adam's fused kernel where the user made no choice. Fused SGD fails on late gradients."""
+    if type(optimizer) not in (optim.Adam, optim.AdamW):
+        return
+    for group in optimizer.param_groups:
+        unset = group["fused"] is None and group["foreach"] is None and not group["differentiable"]
+        if unset and all(
+            p.is_floating_point() and p.is_contiguous() and (p.is_cpu or p.is_cuda) and id(p) not in sparse
+            for p in group["params"]
+        ):
+            group["fused"] = True

@@ -1,0 +1,234 @@
+"""Adds up one step's gradients over micro-batches and workers, at their owners."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial, reduce
+
+import torch
+from torch import nn
+
+from raytrainer import _codec
+from raytrainer._engine.buckets import Bucket
+from raytrainer._engine.exchange import Exchange
+from raytrainer._engine.group import Work
+from raytrainer._engine.owners import Shard
+from raytrainer._errors import TaskError
+
+Gradients = dict[Shard, torch.Tensor]
+
+
+class GradientSum:
+    """Call `backward` for each of this worker's micro-batches in order, then `finish`."""
+
+    def __init__(self, exchange: Exchange, shares: Sequence[range]) -> None:
+        self.used: set[str] = set()
+        """The parameters that got a gradient here. No gradient is not a zero gradient."""
+        self._exchange, self._group, self._shares = exchange, exchange.group, shares
+        self._sparse: dict[str, list[torch.Tensor]] = defaultdict(list)
+
+    def backward(self, loss: torch.Tensor | None, index: int) -> None:
+        self._add(loss, index)
+        for name, gradient in _take_gradients(self._exchange.sparse).items():
+            self._sparse[name].append(gradient)
+            self.used.add(name)
+
+    def finish(self) -> Gradients:
+        """The whole step's gradient for each shard that this worker owns."""
+        return self._finish() | self._finish_sparse()
+
+    def _add(self, loss: torch.Tensor | None, index: int) -> None:
+        raise NotImplementedError
+
+    def _finish(self) -> Gradients:
+        raise NotImplementedError
+
+    def _finish_sparse(self) -> Gradients:
+        exchange = self._exchange
+        if not exchange.sparse:
+            return {}
+        parts = [self._sparse]
+        if self._group.size > 1:
+            parts = list(map(_codec.loads, self._group.share_bytes(_codec.dumps(self._sparse, "gradients"))))
+        sums = {}
+        for shard in exchange.shards:
+            terms = [term for part in parts for term in part.get(shard.name, [])]
+            if terms and shard.owner == self._group.rank:
+                device = exchange.parameters[shard.name].device
+                sums[shard] = reduce(_add_in_any_layout, (_coalesced(term.to(device)) for term in terms))
+        return sums
+
+
+class OverlappedSum(GradientSum):
+    """Sends each bucket as soon as the last micro-batch's backward pass has filled it and all before it."""
+
+    def __init__(self, exchange: Exchange, shares: Sequence[range]) -> None:
+        super().__init__(exchange, shares)
+        self._ready: set[str] = set()
+        self._sent = 0
+        self._works: list[Work] = []
+        self._mine: dict[Bucket, torch.Tensor] = {}
+        self._arrivals: dict[Bucket, list[tuple[Work, torch.Tensor]]] = defaultdict(list)
+        if exchange.direct:
+            self._expect([peer for peer in self._group.peers if shares[peer]])
+
+    def _expect(self, peers: list[int]) -> None:
+        # gloo holds a message back until its receiver has asked for it.
+        for tag, bucket in enumerate(self._exchange.buckets, start=1):
+            for peer in peers if bucket.owner == self._group.rank else ():
+                inbox = self._exchange.inbox(bucket, peer)
+                self._arrivals[bucket].append((self._group.receive(inbox, peer, tag), inbox))
+
+    def _add(self, loss: torch.Tensor | None, index: int) -> None:
+        if loss is None:
+            return
+        overlap = self._group.size > 1 and index == self._shares[self._group.rank][-1]
+        hooks = [
+            parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, name))
+            for name, parameter in (self._exchange.dense.items() if overlap else ())
+        ]
+        try:
+            loss.backward()
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def _on_gradient(self, name: str, _: torch.Tensor) -> None:
+        if name in self._ready:
+            raise TaskError(
+                f"The gradient of {name} arrived twice in one backward pass, after the first was due to "
+                "be sent. Pass use_reentrant=False to torch.utils.checkpoint."
+            )
+        self._ready.add(name)
+        self._send_ready()
+
+    def _send_ready(self) -> None:
+        """Only ever in the one fixed order: NCCL pairs messages by their order alone."""
+        exchange, group = self._exchange, self._group
+        while self._sent < len(exchange.buckets):
+            bucket = exchange.buckets[self._sent]
+            names = [shard.name for shard in exchange.shards_in(bucket)]
+            if not self._ready.issuperset(names):
+                return
+            self._sent += 1
+            flat = exchange.pack(bucket, self._dense_gradients(names))
+            if bucket.owner == group.rank:
+                self._mine[bucket] = flat
+            if not exchange.direct:
+                self._works.append(group.reduce(flat, bucket.owner))
+            elif bucket.owner != group.rank and self._shares[group.rank]:
+                self._works.append(group.send(flat, bucket.owner, tag=self._sent))
+
+    def _dense_gradients(self, names: Sequence[str]) -> dict[str, torch.Tensor]:
+        found = {name: self._exchange.dense[name].grad for name in names}
+        gradients = {name: _dense(gradient) for name, gradient in found.items() if gradient is not None}
+        self.used.update(gradients)
+        return gradients
+
+    def _finish(self) -> Gradients:
+        exchange = self._exchange
+        if self._group.size == 1:
+            gradients = self._dense_gradients(list(exchange.dense))
+            return {shard: gradients[shard.name] for shard in exchange.shards if shard.name in gradients}
+        self._ready.update(exchange.dense)
+        self._send_ready()
+        for bucket, arrivals in self._arrivals.items():
+            for work, inbox in arrivals:
+                self._group.wait([work])
+                self._mine[bucket] += inbox
+        self._group.wait(self._works)
+        sums: Gradients = {}
+        for bucket, flat in self._mine.items():
+            sums |= exchange.unpack(bucket, flat)
+        return sums
+
+
+class TreeSum(GradientSum):
+    """Adds micro-batches along one fixed binary tree, so the bits don't depend on who computed which.
+
+    Each worker sends the sums of the subtrees that it covers whole, and the owner completes the tree.
+    """
+
+    def __init__(self, exchange: Exchange, shares: Sequence[range]) -> None:
+        super().__init__(exchange, shares)
+        self._subtrees: list[tuple[range, dict[str, torch.Tensor]]] = []
+
+    def _add(self, loss: torch.Tensor | None, index: int) -> None:
+        if loss is not None:
+            loss.backward()
+        span = range(index, index + 1)
+        sums = {name: _dense(gradient) for name, gradient in _take_gradients(self._exchange.dense).items()}
+        self.used.update(sums)
+        while self._subtrees and _are_siblings(self._subtrees[-1][0], span):
+            left_span, left = self._subtrees.pop()
+            for name, gradient in sums.items():
+                left[name] = left[name].add_(gradient) if name in left else gradient
+            span, sums = range(left_span.start, span.stop), left
+        self._subtrees.append((span, sums))
+
+    def _finish(self) -> Gradients:
+        exchange, group = self._exchange, self._group
+        spans = [(rank, span) for rank, share in enumerate(self._shares) for span in whole_subtrees(share)]
+        own = dict(self._subtrees)
+        works, parts = [], defaultdict[Bucket, dict[range, torch.Tensor]](dict)
+        for number, bucket in enumerate(exchange.buckets):
+            for slot, (rank, span) in enumerate(spans):
+                tag = 1 + number * len(spans) + slot
+                if bucket.owner == rank == group.rank:
+                    parts[bucket][span] = exchange.pack(bucket, own[span])
+                elif rank == group.rank:
+                    works.append(group.send(exchange.pack(bucket, own[span]).cpu(), bucket.owner, tag))
+                elif bucket.owner == group.rank:
+                    parts[bucket][span] = exchange.inbox(bucket, slot)
+                    works.append(group.receive(parts[bucket][span], rank, tag))
+        group.wait(works)
+        leaves = self._shares[-1].stop
+        sums: Gradients = {}
+        for bucket, known in parts.items():
+            known = {span: part.to(bucket.device) for span, part in known.items()}
+            root = _tree_total(known, range(1 << (leaves - 1).bit_length()), leaves)
+            # Adding 0.0 turns -0.0, which only survives where no zeros were sent, into 0.0.
+            sums |= exchange.unpack(bucket, root + 0.0)
+        return sums
+
+
+def whole_subtrees(share: range) -> list[range]:
+    """Cover `share` with the fewest nodes of the binary tree over all micro-batches."""
+    spans: list[range] = []
+    for index in share:
+        span = range(index, index + 1)
+        while spans and _are_siblings(spans[-1], span):
+            span = range(spans.pop().start, span.stop)
+        spans.append(span)
+    return spans
+
+
+def _are_siblings(left: range, right: range) -> bool:
+    return len(left) == len(right) and left.start % (2 * len(left)) == 0
+
+
+def _tree_total(known: Mapping[range, torch.Tensor], span: range, leaves: int) -> torch.Tensor:
+    if span in known:
+        return known[span]
+    left, right = span[: len(span) // 2], span[len(span) // 2 :]
+    total = _tree_total(known, left, leaves)
+    return total.add_(_tree_total(known, right, leaves)) if right.start < leaves else total
+
+
+def _take_gradients(parameters: Mapping[str, nn.Parameter]) -> dict[str, torch.Tensor]:
+    gradients = {name: parameter.grad for name, parameter in parameters.items() if parameter.grad is not None}
+    for name in gradients:
+        parameters[name].grad = None
+    return gradients
+
+
+def _dense(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient.to_dense() if gradient.is_sparse else gradient
+
+
+def _coalesced(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient.coalesce() if gradient.is_sparse else gradient
+
+
+def _add_in_any_layout(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """A sparse embedding that is tied to a linear layer gets dense gradients."""
+    return _coalesced(right + left if left.is_sparse else left + right)

@@ -1,0 +1,103 @@
+"""The class that users subclass."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from raytrainer._engine.batches import default_collate
+from raytrainer._errors import TaskError
+
+if TYPE_CHECKING:
+    from raytrainer._engine.step import Step
+
+_HOOKS = frozenset(
+    {
+        "collate",
+        "compute_loss",
+        "configure_metrics",
+        "configure_optimizers",
+        "loss_weight",
+        "place",
+        "predict_step",
+        "run_step",
+        "train",
+        "validation_step",
+    }
+)
+_NO_LOSS = "{} has no loss. Define compute_loss(self, batch), and return the batch's mean loss."
+_NO_OPTIMIZER = (
+    "{} has no optimizer. Define configure_optimizers(self, total_steps), and return one, "
+    "such as torch.optim.AdamW(self.parameters())."
+)
+
+
+class Task(nn.Module):
+    """What to train: models are its attributes. Define `compute_loss` and `configure_optimizers`."""
+
+    def compute_loss(self, batch: Any) -> torch.Tensor | Mapping[str, Any]:
+        """The mean over one micro-batch: a scalar, or a dict.
+
+        In a dict, "loss" is minimized; without it the scalar terms are summed. Every scalar is
+        reported. An entry named in `configure_metrics` holds that metric's `update` arguments.
+        It must change no parameter, and keep no state outside buffers.
+        """
+        raise TaskError(_NO_LOSS.format(type(self).__name__))
+
+    def configure_optimizers(self, total_steps: Any) -> Any:
+        """An optimizer, an (optimizer, scheduler) pair, or a dict of those by name.
+
+        Rely only on the parameters' names, shapes and identity: the trainer may put shards in the
+        groups. `total_steps` is an int, or None for a lazy data set without `Plan.steps`.
+        """
+        raise TaskError(_NO_OPTIMIZER.format(type(self).__name__))
+
+    def configure_metrics(self) -> Mapping[str, Any]:
+        """torchmetrics objects by name. Each split gets its own copies, merged over the workers."""
+        return {}
+
+    def loss_weight(self, batch: Any) -> float | torch.Tensor | Mapping[str, Any] | None:
+        """What the loss is a mean over, such as the batch's tokens. None means its rows.
+
+        A mapping gives each summed term its own weight. The batch is still on the CPU.
+        """
+        return None
+
+    def collate(self, columns: dict[str, np.ndarray]) -> Any:
+        """Make a batch on the CPU. By default numbers become tensors, and text becomes lists."""
+        return default_collate(columns)
+
+    def validation_step(self, batch: Any) -> torch.Tensor | Mapping[str, Any]:
+        """What to report for a validation micro-batch, in the form of `compute_loss`."""
+        return self.compute_loss(batch)
+
+    def place(self, device: torch.device) -> None:
+        """Move the task to the worker's device."""
+        self.to(device)
+
+    def run_step(self, step: "Step") -> None:
+        """One step. It sees neither rows nor rank and is seeded alike on all workers, so branches agree."""
+        step.minimize(self.compute_loss)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _HOOKS:
+            raise TaskError(
+                f"{type(self).__name__} assigns self.{name}, which would hide the hook Task.{name}(). "
+                "Give the attribute another name."
+            )
+        super().__setattr__(name, value)
+
+
+def overrides(kind: type[Task], hook: str) -> bool:
+    return getattr(kind, hook) is not getattr(Task, hook)
+
+
+def check_trainable(kind: type) -> None:
+    if not issubclass(kind, Task):
+        raise TaskError(f"make_task gives a {kind.__name__}. It must give a subclass of raytrainer.Task.")
+    if not overrides(kind, "compute_loss") and not overrides(kind, "run_step"):
+        raise TaskError(_NO_LOSS.format(kind.__name__))
+    if not overrides(kind, "configure_optimizers"):
+        raise TaskError(_NO_OPTIMIZER.format(kind.__name__))

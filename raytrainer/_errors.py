@@ -1,0 +1,76 @@
+"""What can go wrong. A message names the cause, the place and the remedy."""
+
+import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from raytrainer._driver.result import Result
+
+_PACKAGE = Path(__file__).parent
+
+
+class Error(Exception):
+    """The base of every failure that raytrainer reports."""
+
+
+class ConfigError(Error):
+    """The settings are impossible, or differ from those of the run being resumed."""
+
+
+class DataError(Error):
+    """The data is missing, empty or unreadable."""
+
+
+class TaskError(Error):
+    """The task or a callback raised, or broke its contract."""
+
+
+class CheckpointError(Error):
+    """A checkpoint can't be written or read."""
+
+
+class ClusterError(Error):
+    """The cluster can't provide the workers."""
+
+
+class Interrupted(SystemExit):
+    """A signal stopped the run before its end. `result` holds what it had reached.
+
+    It is a `SystemExit` with status 75 (try again later), so no `except Exception` lets a script
+    go on with half a model.
+    """
+
+    def __init__(self, result: "Result") -> None:
+        super().__init__(75)
+        self.result = result
+
+    def __str__(self) -> str:
+        return f"{self.result.reason} at step {self.result.steps}"
+
+    def __reduce__(self) -> tuple[type["Interrupted"], tuple["Result"]]:
+        return Interrupted, (self.result,)
+
+
+class DamagedError(CheckpointError):
+    """Stored bytes are missing or fail their checksum, so an older checkpoint may still serve."""
+
+
+class PeerLostError(Exception):
+    """The exchange broke off because another worker is gone. Never the first cause."""
+
+
+class WorkersLostError(Exception):
+    """Workers are gone through no fault of the user's code, so the run may regroup and go on."""
+
+
+def users_traceback(error: BaseException) -> str:
+    """Format `error` from the first frame that is not raytrainer's own."""
+    frame = error.__traceback__
+    while frame and _is_plumbing(Path(frame.tb_frame.f_code.co_filename)):
+        frame = frame.tb_next
+    return "".join(traceback.format_exception(type(error), error, frame or error.__traceback__)).rstrip()
+
+
+def _is_plumbing(file: Path) -> bool:
+    return file.is_relative_to(_PACKAGE) or file.name == "contextlib.py"

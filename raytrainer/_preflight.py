@@ -1,0 +1,86 @@
+"""What `fit` can refuse at once, before it reads data or starts anything."""
+
+import functools
+import inspect
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from raytrainer._callbacks import EarlyStopping
+from raytrainer._data.steps import micro_batches
+from raytrainer._driver.facts import facts_of_validation
+from raytrainer._engine.task import Task, check_trainable
+from raytrainer._errors import ConfigError
+from raytrainer._settings import Cluster, Plan, Run
+
+log = logging.getLogger(__name__)
+
+
+def check_arguments(make_task: Any, valid: Any, plan: Any, cluster: Any, run: Any, callbacks: Any) -> None:
+    for name, value, kind in (("plan", plan, Plan), ("cluster", cluster, Cluster), ("run", run, Run)):
+        if not isinstance(value, kind):
+            raise ConfigError(f"{name} is a {type(value).__name__}. Pass a raytrainer.{kind.__name__}.")
+    check_make_task(make_task, to_train=True)
+    check_workers(plan, cluster.workers[1] if isinstance(cluster.workers, tuple) else cluster.workers or 1)
+    stops_early = isinstance(callbacks, list | tuple) and any(isinstance(c, EarlyStopping) for c in callbacks)
+    facts_of_validation(run, stops_early)
+    if not validation_sets(valid) and (run.monitor or stops_early):
+        reader = "Run.monitor" if run.monitor else "EarlyStopping"
+        raise ConfigError(
+            f"{reader} follows validation, and there is none. Pass `valid` to fit, or leave it out."
+        )
+    if run.monitor and not run.monitor.startswith("valid/"):
+        raise ConfigError(
+            f"Run.monitor is {run.monitor!r}. It must name a validation metric, such as 'valid/loss'."
+        )
+
+
+def check_make_task(make_task: Any, *, to_train: bool) -> None:
+    if isinstance(make_task, Task) or not callable(make_task):
+        raise ConfigError(
+            f"make_task is a {type(make_task).__name__} object. Pass something that builds the task: its class, "
+            "or functools.partial(MyTask, ...)."
+        )
+    kind = make_task
+    while isinstance(kind, functools.partial):
+        kind = kind.func
+    if to_train and isinstance(kind, type):
+        check_trainable(kind)
+    try:
+        inspect.signature(make_task).bind()
+    except TypeError as error:
+        raise ConfigError(
+            f"make_task must take no arguments ({error}). Bind them with functools.partial."
+        ) from None
+    except ValueError:  # it has no signature to inspect
+        pass
+
+
+def check_workers(plan: Plan, workers: int) -> None:
+    if workers > 1 and plan.micro_batch_size is None:
+        raise ConfigError(
+            f"Plan.micro_batch_size is unset, so a step is one piece and {workers} workers can't share it. It "
+            f"shapes the result, so it never follows the cluster. Try micro_batch_size={_even_share(plan, workers)}."
+        )
+
+
+def warn_of_idle_workers(plan: Plan, workers: int) -> None:
+    count = len(micro_batches(range(plan.batch_size), plan))
+    if count < workers:
+        log.warning(
+            "A step has only %d micro-batches, so %d of %d workers will idle. Try micro_batch_size=%d.",
+            *(count, workers - count, workers, _even_share(plan, workers)),
+        )
+
+
+def validation_sets(valid: Any) -> dict[str, Any]:
+    """Each set by the prefix of its metrics."""
+    if not isinstance(valid, Mapping):
+        return {} if valid is None else {"valid/": valid}
+    if not all(isinstance(name, str) and name and "/" not in name for name in valid):
+        raise ConfigError(f"The validation sets are named {list(valid)}. Use text without slashes.")
+    return {f"valid/{name}/": data for name, data in valid.items()}
+
+
+def _even_share(plan: Plan, workers: int) -> int:
+    return max(1, plan.batch_size // workers)

@@ -1,0 +1,42 @@
+"""Training state as it passes between workers and storage: keyed by name, knowing nothing of ranks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+Key = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some runs of rows, by their first row, of a tensor that has `total` rows."""
+
+    total: int
+    parts: dict[int, torch.Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Alias:
+    """The same tensor as another key's: tied weights are stored once."""
+
+    target: Key
+
+
+State = dict[Key, Any]
+Want = tuple[Key, range | None]
+"""A value, or only some rows of a tensor."""
+
+
+class SavedState(Protocol):
+    """All workers' state together, read on demand so that nobody holds more than they ask for."""
+
+    def under(self, *prefix: str) -> list[Key]:
+        """The keys that are `prefix` and one more part."""
+
+    def shape(self, key: Key) -> tuple[int, ...] | None:
+        """The whole shape, or None where the value is no plain tensor."""
+
+    def fetch(self, wanted: Sequence[Want]) -> dict[Want, Any]:
+        """Read many values at once. From a snapshot, all workers must call this together."""

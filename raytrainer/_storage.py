@@ -1,0 +1,131 @@
+"""Folders on any pyarrow or fsspec filesystem. Nothing here needs a rename."""
+
+import contextlib
+import os
+import re
+import time
+from dataclasses import dataclass, field
+from typing import Any, Self
+from urllib.parse import quote
+
+import pyarrow as pa
+from pyarrow import fs as pafs
+
+from raytrainer._errors import CheckpointError, ConfigError
+from raytrainer._secrets import redact
+
+_RETRY_DELAYS = (0.2, 1.0, 3.0)
+
+
+@dataclass(frozen=True)
+class Location:
+    """A file or folder. `str()` gives a path or URI that opens it again, less any credentials."""
+
+    filesystem: Any = field(compare=False)
+    path: str
+    uri: str
+
+    @classmethod
+    def parse(cls, text: str | os.PathLike[str]) -> Self:
+        text = os.fspath(text)
+        if not re.match(r"[A-Za-z][\w+.-]+://", text):
+            path = os.path.abspath(os.path.expanduser(text))
+            return cls(pafs.LocalFileSystem(), path, path)
+        try:
+            filesystem, path = _open_filesystem(text)
+        except (ImportError, OSError, ValueError) as error:
+            raise ConfigError(
+                redact(
+                    f"Can't open {text}: {error}. Use a local path, or a URI that pyarrow or fsspec knows."
+                )
+            ) from None
+        local = isinstance(filesystem, pafs.LocalFileSystem)
+        return cls(filesystem, path.rstrip("/") or "/", path if local else redact(text))
+
+    def __str__(self) -> str:
+        return self.uri
+
+    def __truediv__(self, name: str) -> "Location":
+        path = f"{self.path.rstrip('/')}/{name}"
+        if self.is_local:
+            return Location(self.filesystem, path, path)
+        base, mark, query = self.uri.partition("?")
+        part = (
+            name if isinstance(self.filesystem, pafs.PyFileSystem) else quote(name)
+        )  # fsspec doesn't unquote
+        return Location(self.filesystem, path, f"{base.rstrip('/')}/{part}{mark}{query}")
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.filesystem, pafs.LocalFileSystem)
+
+    def exists(self) -> bool:
+        return self.filesystem.get_file_info(self.path).type != pafs.FileType.NotFound
+
+    def size(self) -> int | None:
+        return self.filesystem.get_file_info(self.path).size
+
+    def children(self) -> list[str]:
+        selector = pafs.FileSelector(self.path, allow_not_found=True)
+        return sorted(info.base_name for info in self.filesystem.get_file_info(selector))
+
+    def open(self) -> pa.NativeFile:
+        return self.filesystem.open_input_file(self.path)
+
+    def read(self) -> bytes:
+        with self.filesystem.open_input_stream(self.path, compression=None) as stream:
+            return stream.read()
+
+    def write(self, content: bytes | pa.Buffer) -> None:
+        """Write the file durably, trying again where the store fails."""
+        for delay in (*_RETRY_DELAYS, None):
+            try:
+                return self._write_once(content)
+            except OSError as error:
+                if delay is None or isinstance(error, PermissionError | NotADirectoryError | FileExistsError):
+                    raise CheckpointError(
+                        redact(f"Can't write {self}: {error}. ")
+                        + "Free some space or mend the storage, then run the same command again."
+                    ) from None
+                time.sleep(delay)
+        return None
+
+    def remove(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if self.filesystem.get_file_info(self.path).type == pafs.FileType.Directory:
+                self.filesystem.delete_dir(self.path)
+            else:
+                self.filesystem.delete_file(self.path)
+
+    def _write_once(self, content: bytes | pa.Buffer) -> None:
+        parent = self.path.rpartition("/")[0]
+        if self.filesystem.type_name not in ("s3", "gcs"):  # object stores have no folders to make
+            self.filesystem.create_dir(parent)
+        with self.filesystem.open_output_stream(self.path, compression=None) as stream:
+            stream.write(content)
+        if self.is_local:  # older checkpoints are deleted on the strength of this one
+            _sync(self.path)
+            with contextlib.suppress(OSError):  # not every filesystem can sync a folder
+                _sync(parent)
+
+
+def _open_filesystem(uri: str) -> tuple[Any, str]:
+    try:
+        return pafs.FileSystem.from_uri(uri)
+    except pa.ArrowInvalid:
+        import fsspec
+
+        filesystem, path = fsspec.core.url_to_fs(uri)
+        return pafs.PyFileSystem(pafs.FSSpecHandler(filesystem)), path
+
+
+def _sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

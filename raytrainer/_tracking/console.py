@@ -1,0 +1,158 @@
+"""What a person sees: a live line on a terminal, plain lines elsewhere, and a closing table.
+
+Users' text is only ever printed as `Text`, never as markup.
+"""
+
+import logging
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from raytrainer._driver.history import Point
+from raytrainer._driver.reporter import Opening, Outcome, Reporter, Status
+from raytrainer._driver.result import Recovery, Result
+from raytrainer._engine.profile import Profile
+from raytrainer._settings import Cluster, Plan, Run
+from raytrainer._storage import Location
+from raytrainer._tracking import tables
+from raytrainer._tracking.gauge import Gauge, counted, duration
+
+_REDRAW_SECONDS, _PLAIN_LINE_SECONDS = 0.25, 10.0
+_MODES = {"sharded": ", optimizer sharded", "main": ", optimizer on rank 0"}
+
+
+class ConsoleReporter(Reporter):
+    def __init__(
+        self, plan: Plan, cluster: Cluster, run: Run, folder: Location, tracking: str | None
+    ) -> None:
+        """`tracking` says where to see the run in MLflow."""
+        self._plan, self._cluster, self._run, self._folder, self._tracking = (
+            plan,
+            cluster,
+            run,
+            folder,
+            tracking,
+        )
+        self._console = Console(highlight=False)
+        self._gauge: Gauge | None = None
+        self._spinner = Spinner("dots", "Starting the workers and reading the data")
+        self._began = time.monotonic()
+        self._last_shown = -_PLAIN_LINE_SECONDS
+        self._live: Live | None = None
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        """Also shows raytrainer's warnings, unless the program has set up logging of its own."""
+        logger, handler = logging.getLogger("raytrainer"), _Warnings(self)
+        if not logger.hasHandlers():
+            logger.addHandler(handler)
+        self.say(f"Run {self._folder.name}", "bold")
+        self.say(f"  stored in {self._folder}", "dim")
+        if self._console.is_terminal and not self._console.is_dumb_terminal:
+            # In the calling process only steps redraw it, so that it never writes over a debugger's prompt.
+            ticks = self._cluster.workers != 0
+            self._live = Live(
+                console=self._console, get_renderable=self._render, transient=True, auto_refresh=ticks
+            )
+            self._live.start(refresh=True)
+        try:
+            yield
+        finally:
+            self._stop_live()
+            logger.removeHandler(handler)
+
+    def say(self, text: str, style: str = "") -> None:
+        self._console.print(Text(text, style), soft_wrap=True)
+
+    def started(self, opening: Opening) -> None:
+        self._gauge = Gauge(self._plan, opening.total_steps)
+        where = (
+            "in this process" if self._cluster.workers == 0 else f"on {counted(opening.workers, 'worker')}"
+        )
+        mode = "" if self._cluster.workers == 0 else _MODES[self._cluster.optimize]
+        if self._tracking:
+            self.say(f"  MLflow: {self._tracking}", "dim")
+        verb = f"Going on from step {opening.step:,}" if opening.step else "Training"
+        self.say(f"{verb} {where} ({opening.device}{mode})")
+
+    def advanced(self, status: Status) -> None:
+        assert self._gauge
+        self._gauge.add(status)
+        if time.monotonic() - self._last_shown >= (_REDRAW_SECONDS if self._live else _PLAIN_LINE_SECONDS):
+            self._last_shown = time.monotonic()
+            if self._live is None:
+                self.say(self._gauge.describe())
+            elif not self._live.auto_refresh:
+                self._live.refresh()
+
+    def logged(self, points: list[Point]) -> None:
+        if points[0].key.startswith("valid/"):
+            shown = "  ".join(f"{point.key} {tables.number(point.value)}" for point in points[:8])
+            self.say(f"epoch {points[0].epoch}  step {points[0].step:,}  {shown}")
+
+    def regrouped(self, recoveries: tuple[Recovery, ...]) -> None:
+        last = recoveries[-1]
+        self.say(
+            f"Regrouped from {last.workers_before} to {counted(last.workers_after, 'worker')} at step {last.step:,}: "
+            f"{last.cause}. {counted(last.steps_replayed, 'step')} to replay, {last.seconds_lost:.1f} s lost.",
+            "yellow",
+        )
+
+    def profiled(self, profile: Profile, steps: int, trace: Location) -> None:
+        self._console.print(tables.profile_table(profile, steps))
+        self.say(f"Chrome trace: {trace}")
+
+    def ended(self, outcome: Outcome, result: Result) -> None:
+        self._stop_live()
+        if outcome in ("finished", "interrupted") and result.history.num_rows:
+            self._console.print(tables.closing_table(result.history, self._run))
+        took = f"{counted(result.steps, 'step')}, {duration(time.monotonic() - self._began)}"
+        if outcome == "finished":
+            self.say(f"Finished: {result.reason} ({took})", "bold green")
+        elif outcome in ("interrupted", "aborted"):
+            self.say(f"Stopped: {result.reason} ({took})", "bold yellow")
+        if result.checkpoint and outcome != "superseded":
+            self.say(f"  last checkpoint: {result.checkpoint}")
+            if result.best_checkpoint:
+                self.say(f"  best checkpoint: {result.best_checkpoint}")
+            if outcome != "finished" and (self._gauge or outcome != "failed"):
+                self.say(self._how_to_resume())
+
+    def _how_to_resume(self) -> str:
+        if self._run.name:
+            return "To resume, run the same command again."
+        name = self._folder.name
+        return f"To resume, run it again with --run.name {shlex.quote(name)}, or Run(name={name!r})."
+
+    def _render(self) -> RenderableType:
+        gauge = self._gauge
+        if gauge is None or gauge.status is None:
+            return self._spinner
+        text = gauge.describe()
+        width = min(30, self._console.width - len(text) - 2)
+        if width < 5:
+            return Text(text)
+        line = Table.grid(padding=(0, 1))
+        line.add_row(ProgressBar(None if gauge.done is None else 1.0, gauge.done or 0, width), Text(text))
+        return line
+
+    def _stop_live(self) -> None:
+        if self._live:
+            self._live.stop()
+
+
+class _Warnings(logging.Handler):
+    def __init__(self, console: ConsoleReporter) -> None:
+        super().__init__(logging.WARNING)
+        self._console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._console.say(record.getMessage(), "yellow")

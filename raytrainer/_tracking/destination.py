@@ -1,0 +1,52 @@
+"""Which MLflow store a run goes to. Deciding that needs no MLflow."""
+
+import os
+import shlex
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+from urllib.parse import quote, unquote, urlsplit
+
+from raytrainer._errors import ConfigError
+from raytrainer._secrets import redact
+from raytrainer._settings import Run
+
+_SQLITE = "sqlite:///"
+
+
+def home() -> Path:
+    return Path.home() / ".raytrainer"
+
+
+@dataclass(frozen=True)
+class Destination:
+    uri: str
+    experiment: str
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        default = _SQLITE + quote(str(home() / "mlflow.db"))
+        uri = run.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or default
+        if urlsplit(uri).scheme in ("", "file") and uri != "databricks":
+            raise ConfigError(
+                f"The tracking URI {redact(uri)!r} names a file store, which MLflow refuses. Use a server's "
+                "address, sqlite:///path/to/mlflow.db, or Run(track=False)."
+            )
+        return cls(uri, run.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "raytrainer")
+
+    @property
+    def database(self) -> Path | None:
+        """The file of an embedded store."""
+        if not self.uri.startswith(_SQLITE):
+            return None
+        return Path(unquote(self.uri.removeprefix(_SQLITE).partition("?")[0])).absolute()
+
+    def how_to_open(self) -> str:
+        if self.uri.startswith(("http://", "https://", "databricks")):
+            return redact(self.uri)
+        beside_python = Path(sys.executable).with_name("mlflow")
+        on_path = shutil.which("mlflow") == str(beside_python) or not beside_python.exists()
+        program = "mlflow" if on_path else str(beside_python)
+        return shlex.join([program, "ui", "--backend-store-uri", redact(self.uri)])

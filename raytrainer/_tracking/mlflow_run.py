@@ -1,0 +1,181 @@
+"""Every call to MLflow. Any of them may block or raise, so only the tracker's thread makes them."""
+
+import hashlib
+import logging
+import os
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import filelock
+from pyarrow import fs as pafs
+
+from raytrainer._checkpoint.format import MANIFEST, Checkpoint
+from raytrainer._driver.history import Point
+from raytrainer._errors import CheckpointError
+from raytrainer._secrets import redact
+from raytrainer._storage import Location
+from raytrainer._tracking.destination import Destination
+
+IDENTITY_TAG = "raytrainer.identity"
+MOST_POINTS_PER_CALL = 1000
+_MOST_PARAMS_PER_CALL = 100
+_LONGEST_KEY, _LONGEST_VALUE = 250, 6000
+_CHECKPOINTS = "checkpoints"
+
+
+def _import_mlflow() -> Any:
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    quiet = "mlflow" not in sys.modules and "MLFLOW_LOGGING_LEVEL" not in os.environ
+    import mlflow
+
+    if quiet:
+        logging.getLogger("mlflow").setLevel(logging.WARNING)
+    return mlflow
+
+
+def accepted_key(key: str) -> str:
+    """A name that MLflow takes. A changed one gets a suffix, so that `acc@1` and `acc#1` stay apart."""
+    parts = [re.sub(r"[^\w.\- :]|^\.", "_", part) or "_" for part in key.split("/")]
+    if (safe := "/".join(parts)) == key and len(key) <= _LONGEST_KEY:
+        return key
+    return f"{safe[: _LONGEST_KEY - 7]}-{hashlib.blake2b(key.encode(), digest_size=3).hexdigest()}"
+
+
+class MlflowRun:
+    """Finds or makes the MLflow run, and learns how far it has got."""
+
+    def __init__(self, destination: Destination, name: str, identity: str) -> None:
+        self._mlflow = _import_mlflow()
+        database = destination.database
+        if database:
+            database.parent.mkdir(parents=True, exist_ok=True)
+        # Two processes that create one database at once leave it half migrated.
+        with filelock.FileLock(f"{database}.lock") if database else nullcontext():
+            self._client = self._mlflow.MlflowClient(destination.uri)
+            experiment = self._experiment(destination)
+        found = self._client.search_runs([experiment], f"tags.`{IDENTITY_TAG}` = '{identity}'", max_results=1)
+        run = (
+            found[0]
+            if found
+            else self._client.create_run(experiment, tags={IDENTITY_TAG: identity}, run_name=name)
+        )
+        self.id: str = run.info.run_id
+        self._uri, self._artifact_uri = destination.uri, run.info.artifact_uri
+        self._params: dict[str, str] = run.data.params
+        # MLflow can't delete a point, so replayed steps are skipped by a high-water mark for each key.
+        self._marks = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+        self._uploaded: dict[str, bool] | None = None
+
+    def set_status(self, status: str) -> None:
+        if status == "RUNNING":
+            self._client.update_run(self.id, status)
+        else:
+            self._client.set_terminated(self.id, status, end_time=int(time.time() * 1000))
+
+    def log_params(self, params: Mapping[str, str], step: int) -> None:
+        """A param can't change in MLflow, so a changed one is added under the step that it changed at."""
+        new = {}
+        for name, value in params.items():
+            key, value = accepted_key(name), value[:_LONGEST_VALUE]
+            later = sorted(
+                (int(k.rpartition("_")[2]), k) for k in self._params if k.startswith(f"{key}.from_step_")
+            )
+            if self._params.get(later[-1][1] if later else key) != value:
+                new[accepted_key(f"{key}.from_step_{step}") if key in self._params else key] = value
+        entities = [
+            self._mlflow.entities.Param(key, value) for key, value in new.items() if key not in self._params
+        ]
+        for start in range(0, len(entities), _MOST_PARAMS_PER_CALL):
+            self._client.log_batch(
+                self.id, params=entities[start : start + _MOST_PARAMS_PER_CALL], synchronous=True
+            )
+
+    def set_tags(self, tags: Mapping[str, str]) -> None:
+        for key, value in tags.items():
+            self._client.set_tag(self.id, key, value[:_LONGEST_VALUE], synchronous=True)
+
+    def log_points(self, points: Iterable[Point]) -> None:
+        marks, metrics = dict(self._marks), []
+        for point in points:
+            key = accepted_key(point.key)
+            if point.step > marks.get(key, -1):
+                marks[key] = point.step
+                metrics.append(self._mlflow.entities.Metric(key, point.value, point.time_ms, point.step))
+        if metrics:
+            self._client.log_batch(self.id, metrics=metrics, synchronous=True)
+        self._marks = marks
+
+    def upload(self, file: Location, folder: str) -> None:
+        if file.is_local:
+            self._client.log_artifact(self.id, file.path, folder)
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            copy = os.path.join(scratch, file.name)
+            pafs.copy_files(file.path, copy, source_filesystem=file.filesystem)
+            self._client.log_artifact(self.id, copy, folder)
+
+    def mirror(self, kept: Sequence[Location], between_files: Callable[[], None]) -> bool:
+        """Take one step towards holding just the kept checkpoints, newest first. False when it does."""
+        uploaded = self._list_checkpoints()
+        if missing := [folder for folder in kept if not uploaded.get(folder.name)]:
+            folder = missing[-1]
+            uploaded[folder.name] = False
+            for name in Checkpoint.open(folder).file_names():
+                self.upload(folder / name, f"{_CHECKPOINTS}/{folder.name}")
+                between_files()
+            uploaded[folder.name] = True
+        # Once a newer one is whole here, and so never the last copy.
+        stale = uploaded.keys() - {folder.name for folder in kept} if kept else set()
+        for name in stale:
+            self._repository().delete_artifacts(f"{_CHECKPOINTS}/{name}")
+            del uploaded[name]
+        return bool(missing)
+
+    def _list_checkpoints(self) -> dict[str, bool]:
+        """Each checkpoint folder in MLflow, and whether it is whole."""
+        if self._uploaded is None:
+            folders = [entry.path for entry in self._client.list_artifacts(self.id, _CHECKPOINTS)]
+            self._uploaded = {
+                folder.rpartition("/")[2]: any(
+                    entry.path.endswith(f"/{MANIFEST}")
+                    for entry in self._client.list_artifacts(self.id, folder)
+                )
+                for folder in folders
+            }
+        return self._uploaded
+
+    def _repository(self) -> Any:
+        """The client can't delete artifacts."""
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+        return get_artifact_repository(self._artifact_uri, tracking_uri=self._uri)
+
+    def _experiment(self, destination: Destination) -> str:
+        if experiment := self._client.get_experiment_by_name(destination.experiment):
+            if experiment.lifecycle_stage != "active":
+                raise ValueError(
+                    f"the experiment {experiment.name!r} was deleted; restore it or set Run.experiment"
+                )
+            return experiment.experiment_id
+        # An embedded store would put artifacts under the working directory.
+        beside = destination.database and (destination.database.parent / "mlartifacts").as_uri()
+        return self._client.create_experiment(destination.experiment, artifact_location=beside)
+
+
+def download(uri: str, destination: Destination, into: Path) -> str:
+    """Fetch the artifacts behind a `runs:/` URI, and return their folder."""
+    try:
+        return _import_mlflow().artifacts.download_artifacts(
+            uri, dst_path=str(into), tracking_uri=destination.uri
+        )
+    except Exception as error:
+        raise CheckpointError(
+            redact(f"Can't fetch {uri} from {destination.uri}: {error}\n")
+            + "Use runs:/<run id>/checkpoints/<name>, and set MLFLOW_TRACKING_URI to the store that has the run."
+        ) from None

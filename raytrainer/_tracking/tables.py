@@ -1,0 +1,63 @@
+"""The tables that the console prints."""
+
+import re
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from raytrainer._engine.profile import Profile
+from raytrainer._settings import Run
+
+_NO_SCORE = re.compile(r"^perf/|/(grad_norm|skipped_steps)$|^train/lr(/|$)")
+_FALLS = re.compile(
+    r"loss|err(or)?(\b|_)|perplexity|(\b|_)(r?mse|mae|mape|nll|kl|ppl|wer|cer|fid)(\b|_)", re.I
+)
+_RISES = re.compile(
+    r"acc|auroc|auc|f1|precision|recall|iou|dice|bleu|rouge|psnr|ssim|(\b|_)(r2|map)(\b|_)", re.I
+)
+_MOST_LAYERS = 40
+
+
+def number(value: float) -> str:
+    return f"{value:.4f}" if 0.001 <= abs(value) < 1000 or value == 0 else f"{value:.3e}"
+
+
+def closing_table(history: pa.Table, run: Run) -> Table:
+    table = _table("metric", "best", "epoch", "last", "epoch")
+    for key in sorted(pc.unique(history["key"]).to_pylist()):
+        if not _NO_SCORE.search(key):
+            points = history.filter(pc.field("key") == key)
+            values, epochs = points["value"], points["epoch"]
+            mode = _direction(key, run)
+            best = pc.index(values, getattr(pc, mode)(values)).as_py() if mode else -1
+            cells = [number(values[best].as_py()), str(epochs[best])] if best >= 0 else ["", ""]
+            style = "bold" if key == (run.monitor or "valid/loss") else ""
+            table.add_row(Text(key), *cells, number(values[-1].as_py()), str(epochs[-1]), style=style)
+    return table
+
+
+def profile_table(profile: Profile, steps: int) -> Table:
+    table = _table("layer", "forward ms a step", "backward ms a step")
+    slowest = set(sorted(profile.layers, key=lambda layer: -layer[1] - layer[2])[:_MOST_LAYERS])
+    for name, forward, backward in filter(slowest.__contains__, profile.layers):
+        table.add_row(Text(name), f"{forward / steps:.3f}", f"{backward / steps:.3f}")
+    return table
+
+
+def _direction(key: str, run: Run) -> str | None:
+    """Which way is better. Where neither the run nor the name says, no best is claimed."""
+    name = key.rpartition("/")[2]
+    if run.monitor and name == run.monitor.rpartition("/")[2]:
+        return run.mode
+    return "min" if _FALLS.search(key) else "max" if _RISES.search(key) else None
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    table.add_column(first, overflow="fold")
+    for heading in others:
+        table.add_column(heading, justify="right")
+    return table

@@ -1,0 +1,82 @@
+"""What a callback is told. `step` counts finished steps, and epochs are numbered from 1."""
+
+from collections.abc import Mapping as _Mapping
+from dataclasses import dataclass as _dataclass
+
+__all__ = [
+    "CheckpointSaved",
+    "EpochEnded",
+    "EpochStarted",
+    "Event",
+    "Resized",
+    "RunEnded",
+    "RunStarted",
+    "StepEnded",
+    "Validated",
+]
+
+
+@_dataclass(frozen=True, kw_only=True)
+class Event:
+    step: int
+
+
+@_dataclass(frozen=True, kw_only=True)
+class RunStarted(Event):
+    """The workers are ready. `step` is above 0 on a resume."""
+
+    name: str
+    workers: int
+    total_steps: int | None
+
+
+@_dataclass(frozen=True, kw_only=True)
+class EpochStarted(Event):
+    """An epoch begins, or goes on after a resume."""
+
+    epoch: int
+
+
+@_dataclass(frozen=True, kw_only=True)
+class StepEnded(Event):
+    """One step's own values. It arrives a moment late, and again if the step is replayed."""
+
+    epoch: int
+    metrics: _Mapping[str, float]
+
+
+@_dataclass(frozen=True, kw_only=True)
+class Validated(Event):
+    epoch: int
+    metrics: _Mapping[str, float]
+
+
+@_dataclass(frozen=True, kw_only=True)
+class EpochEnded(Event):
+    """`complete` is false where the run stops or rolls back inside the epoch."""
+
+    epoch: int
+    metrics: _Mapping[str, float]
+    complete: bool
+
+
+@_dataclass(frozen=True, kw_only=True)
+class CheckpointSaved(Event):
+    """The checkpoint at `path` is committed."""
+
+    path: str
+    best: bool
+
+
+@_dataclass(frozen=True, kw_only=True)
+class Resized(Event):
+    """The workers have regrouped, and go on from `step`."""
+
+    cause: str
+    workers_before: int
+    workers_after: int
+
+
+@_dataclass(frozen=True, kw_only=True)
+class RunEnded(Event):
+    reason: str
