@@ -120,6 +120,7 @@ def _set_up(
     train: Source,
     valid: Mapping[str, Source],
 ) -> Driver:
+    stack.enter_context(session.store.probing())
     start = _start_here if session.cluster.workers == 0 else _start_on_ray
     crew, feed, sets = start(stack, session, make_task, train, valid)
     session.facts["data.train"] = feed.fingerprint(crew.watch)

@@ -65,11 +65,11 @@ class WorkersLostError(Exception):
 
 
 def users_traceback(error: BaseException) -> str:
-    """Format `error` from the first frame that is not raytrainer's own."""
-    frame = error.__traceback__
-    while frame and _is_plumbing(Path(frame.tb_frame.f_code.co_filename)):
-        frame = frame.tb_next
-    return "".join(traceback.format_exception(type(error), error, frame or error.__traceback__)).rstrip()
+    """Format `error` without the frames of raytrainer that merely called the user's code."""
+    report = traceback.TracebackException.from_exception(error)
+    *callers, last = report.stack
+    report.stack[:] = [*(frame for frame in callers if not _is_plumbing(Path(frame.filename))), last]
+    return "".join(report.format()).rstrip()
 
 
 def _is_plumbing(file: Path) -> bool:

@@ -89,7 +89,7 @@ class Location:
                 if delay is None or isinstance(error, PermissionError | NotADirectoryError | FileExistsError):
                     raise CheckpointError(
                         redact(f"Can't write {self}: {error}. ")
-                        + "Free some space or mend the storage, then run the same command again."
+                        + "Run.storage must be a writable folder with room left. Mend it, and run the command again."
                     ) from None
                 time.sleep(delay)
         return None

@@ -52,7 +52,7 @@ def check_shared(probe: Location, node: str) -> None:
 
 class RunStore:
     def __init__(self, folder: Location) -> None:
-        self.folder = folder
+        self.folder, self.probe = folder, folder / f"{_PROBE}{uuid.uuid4().hex[:8]}"
         self._checkpoints, self._attempts = folder / "checkpoints", folder / "attempts"
         self._committed = folder / "committed"
         self._attempt = _Attempt(0, "")
@@ -127,15 +127,14 @@ class RunStore:
                 log.warning("Could not delete the old checkpoint %s: %s", name, redact(str(error)))
 
     @contextmanager
-    def probe(self) -> Iterator[Location]:
-        """A file that only those who share the storage can see."""
-        folder = self.folder / f"{_PROBE}{uuid.uuid4().hex[:8]}"
-        (folder / "driver").write(b"")
+    def probing(self) -> Iterator[None]:
+        """Prove that the storage takes writes, with a file that only those who share it can see."""
+        (self.probe / "driver").write(b"")
         try:
-            yield folder
+            yield
         finally:
             with suppress(OSError):
-                folder.remove()
+                self.probe.remove()
                 if not self.folder.children():  # the run was refused before it began
                     self.folder.remove()
 

@@ -140,7 +140,9 @@ def _as_data_error(error: Exception) -> DataError:
     cause = getattr(error, "cause", None)
     if isinstance(cause, DataError):
         return DataError(*cause.args)
-    text = error.traceback_str if isinstance(error, RayTaskError) else users_traceback(error)
+    text = (
+        re.sub(r"\x1b\[\d+m", "", str(error)) if isinstance(error, RayTaskError) else users_traceback(error)
+    )
     # Ray Data wraps the user's exception in one of its own, which adds nothing.
     first = re.split(r"\n+The above exception was the direct cause", text)[0]
     frames = re.split(r"\n(?=  File )", first)

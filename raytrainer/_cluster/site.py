@@ -62,7 +62,7 @@ class RaySite:
             placement.device,
             placement.threads,
             session.cluster.optimize == "sharded",
-            self._stack.enter_context(session.store.probe()),
+            session.store.probe,
         )
         roster = Roster(recipe, placement, session.cluster)
         self._stack.callback(roster.close)

@@ -90,7 +90,7 @@ class ConsoleReporter(Reporter):
             self._last_shown = time.monotonic()
             if self._live is None:
                 self.say(self._gauge.describe())
-            elif not self._live.auto_refresh:
+            else:
                 self._live.refresh()
 
     def logged(self, points: list[Point]) -> None:

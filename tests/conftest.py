@@ -1,0 +1,54 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.pool import Pool
+
+
+def pytest_configure(config):
+    """Keep Ray and MLflow off the network and out of the real home, here and in every child process."""
+    scratch = tempfile.mkdtemp(prefix="rt.", dir="/tmp")  # short: Ray puts Unix sockets under it
+    config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
+    Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks which cloud it is on
+    for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "FORCE_COLOR", "COLUMNS"):
+        os.environ.pop(name, None)
+    os.environ.update(
+        HOME=scratch,
+        RAY_TMPDIR=scratch,
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_USAGE_STATS_REPORT_URL="disabled:",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        MLFLOW_DISABLE_TELEMETRY="true",
+        MLFLOW_MODEL_CATALOG_URI="",
+        DO_NOT_TRACK="true",
+        PYTHONPATH=str(Path(__file__).parent),
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def float64():
+    """float32 would hide a wrong result in its own rounding."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture(scope="session")
+def pool():
+    with Pool(4) as processes:
+        yield processes
+
+
+@pytest.fixture
+def fit(pool, tmp_path, monkeypatch):
+    """`rt.fit` with flat arguments, on worker processes that were started once."""
+    return pool.fitter(tmp_path / "runs", monkeypatch)

@@ -1,0 +1,1 @@
+"""Tasks, references and harnesses that the tests share."""

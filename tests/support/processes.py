@@ -1,0 +1,82 @@
+"""Real processes that a test starts, and ends by their ids."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+
+
+def program(name):
+    return str(Path(sys.executable).with_name(name))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, what, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Child:
+    """A command in a session of its own, with its output in a file."""
+
+    def __init__(self, command, log, **options):
+        self.log = Path(log)
+        with self.log.open("w") as output:
+            self.process = psutil.Popen(
+                list(map(str, command)),
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                **options,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def family(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return [self.process, *self.process.children(recursive=True)]
+        return []
+
+    def send_all(self, number):
+        family = self.family()
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        return family
+
+    def kill(self):
+        family = self.send_all(9)
+        self.process.wait()
+        wait_until(lambda: not any(map(is_running, family)), "killed processes to end")
+
+    def wait_for(self, text):
+        wait_until(lambda: text in self.output or self.process.poll() is not None, repr(text))
+        assert text in self.output, self.output

@@ -1,0 +1,81 @@
+"""The digits job as a user runs it: a process of its own, which starts its own Ray."""
+
+import os
+import re
+import signal
+import sys
+
+import psutil
+import pytest
+
+from support.processes import ROOT, Child, is_running, wait_until
+
+
+@pytest.fixture
+def job(tmp_path):
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    (tmp_path / "cwd").mkdir()
+    env = os.environ | {"HOME": str(tmp_path), "PYTHONUNBUFFERED": "1"}
+    del env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # a local run must keep to loopback by itself
+
+    def start(*flags):
+        command = [sys.executable, ROOT / "jobs" / "digits.py", *flags]
+        return Child(command, tmp_path / "output", env=env, cwd=tmp_path / "cwd")
+
+    yield start
+    assert list((tmp_path / "cwd").iterdir()) == []
+
+
+def status_of(child):
+    """The exit status, once nothing that it started is left."""
+    family = child.family()
+    status = child.process.wait(120)
+    wait_until(lambda: not any(map(is_running, family)), "its processes to end", seconds=30)
+    return status
+
+
+def test_the_demo_reaches_95_percent_on_two_actors_with_no_chatter(job):
+    with job() as demo:
+        demo.wait_for("Training on 2 workers (cpu, optimizer sharded)")
+        sockets = [c for process in demo.family() if is_running(process) for c in process.net_connections()]
+        listening = {c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN}
+        assert status_of(demo) == 0
+    assert float(re.findall(r"valid/accuracy ([\d.]+)", demo.output)[-1]) >= 0.95
+    assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert not re.search(r"INFO|WARN|Warning|pid=|\[W\d", demo.output), demo.output
+
+
+def test_ctrl_c_and_sigterm_save_and_the_same_command_resumes_on_four_workers(job):
+    flags = ["--run.name", "digits", "--plan.epochs", "1000", "--run.no-track"]
+    with job(*flags) as first:
+        first.wait_for("valid/accuracy")
+        os.killpg(first.process.pid, signal.SIGINT)  # as a terminal does: to Ray's processes too
+        assert status_of(first) == 75
+    step = re.search(r"last checkpoint: .*step-0*(\d+)", first.output)[1]
+    assert "To resume, run the same command again." in first.output
+    assert "Traceback" not in first.output
+
+    with job(*flags, "--cluster.workers", "4", "--cluster.optimize", "main") as second:
+        second.wait_for(f"Going on from step {int(step):,} on 4 workers (cpu, optimizer on rank 0)")
+        second.wait_for("valid/accuracy")
+        second.process.terminate()
+        assert status_of(second) == 75
+    assert int(re.search(r"last checkpoint: .*step-0*(\d+)", second.output)[1]) > int(step)
+
+
+def test_a_second_ctrl_c_ends_a_run_that_cannot_save(job):
+    with job("--plan.epochs", "1000") as stuck:
+        stuck.wait_for("valid/accuracy")
+        next(process for process in stuck.family() if process.name().startswith("ray::Worker")).suspend()
+        stuck.process.send_signal(signal.SIGINT)
+        stuck.wait_for("stopping to save")
+        stuck.process.send_signal(signal.SIGINT)
+        assert status_of(stuck) == 130
+    assert "Stopped: ended at once" in stuck.output
+
+
+def test_a_signal_while_ray_starts_leaves_nothing_behind(job):
+    with job() as starting:
+        wait_until(lambda: any(process.name() == "raylet" for process in starting.family()), "Ray to start")
+        starting.process.send_signal(signal.SIGINT)
+        assert status_of(starting) == 75

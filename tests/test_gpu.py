@@ -1,0 +1,62 @@
+"""The CUDA paths. They need neither Ray nor MLflow."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import raytrainer as rt
+from raytrainer._engine import backends
+from raytrainer._engine.batches import move
+from raytrainer._engine.group import Group
+from support.plain import assert_matches_plain, assert_same_run, curve, interrupted, plain_loop
+from support.tasks import Mlp, Noisy, adamw, sgd, table
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("optimizer", [sgd, adamw])
+def test_auto_takes_the_gpu_matches_a_plain_loop_and_loads_on_the_cpu(fit, optimizer):
+    class OnGpu(Mlp):
+        def compute_loss(self, batch):
+            assert batch["x"].is_cuda
+            return super().compute_loss(batch)
+
+    task = partial(OnGpu, optimizer)
+    result = fit(task, table(), device="auto", clip_grad_norm=0.5)
+    assert_matches_plain(result, task, plain_loop(task, table(), clip=0.5, device="cuda"))
+    assert rt.load(task, result.checkpoint).net[0].weight.is_cpu
+
+
+def test_a_resume_on_the_gpu_matches_the_uninterrupted_run(fit):
+    run = partial(fit, Noisy, table(), table(20), device="cuda")
+    interrupted(run, 3, name="run")
+    assert_same_run(run(name="run"), run(), Noisy)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_follows_the_float32_run(fit, precision):
+    torch.set_default_dtype(torch.float32)
+    run = partial(fit, Mlp, table(48), device="cuda")
+    assert curve(run(precision=precision), "train/loss") == pytest.approx(
+        curve(run(), "train/loss"), abs=0.05
+    )
+
+
+def test_a_batch_moves_without_waiting_for_the_device():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        moved = move({"x": [torch.arange(4)], "text": "kept"}, torch.device("cuda"))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (moved["x"][0].is_cuda, moved["x"][0].tolist(), moved["text"]) == (True, [0, 1, 2, 3], "kept")
+
+
+def test_nccl_reduces_broadcasts_and_can_be_left_and_formed_again():
+    store = backends.serve_store("127.0.0.1")
+    for generation in range(2):
+        nccl = backends.connect_nccl(backends.connect_store("127.0.0.1", store.port, str(generation)), 0, 1)
+        group, values = Group(nccl=nccl), torch.arange(4.0, device="cuda")
+        group.wait([group.reduce(values, 0), group.broadcast(values, 0)])
+        assert values.tolist() == [0, 1, 2, 3]
+        group.close()

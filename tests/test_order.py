@@ -1,0 +1,158 @@
+"""The order covers each row once, whatever the size, batch, worker count, blocks or resume point."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import raytrainer as rt
+from raytrainer._data.feed import IndexedFeed, LocalBlock
+from raytrainer._data.loader import Loader
+from raytrainer._data.order import Order
+from raytrainer._data.steps import cut, deal, micro_batches, total_steps
+from raytrainer._data.stream import StreamedFeed
+
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=120)
+
+
+@st.composite
+def plans(draw):
+    batch_size = draw(st.integers(1, 40))
+    return rt.Plan(
+        batch_size=batch_size,
+        micro_batch_size=draw(st.integers(1, batch_size)),
+        epochs=3,
+        seed=draw(st.integers(0, 2**40)),
+        shuffle=draw(st.booleans()),
+        shuffle_window=draw(st.sampled_from([1, 2, 7, 64, 130, 200, 65_536])),
+        drop_last=draw(st.booleans()),
+    )
+
+
+class Blocks:
+    """Numbered rows in blocks of the given sizes, over and over. It also serves as a pipeline."""
+
+    def __init__(self, rows, sizes):
+        self.rows, self.sizes, self.pulled = rows, [*sizes, 1], 0
+
+    def __iter__(self):
+        self.pulled = 0
+        while self.pulled < self.rows:
+            for size in self.sizes:
+                ids = np.arange(self.pulled, min(self.rows, self.pulled + size))
+                self.pulled += len(ids)
+                yield LocalBlock(pa.table({"id": ids}))
+
+    def cancel(self):
+        pass
+
+
+def feed_of(rows, sizes, plan, streamed):
+    return (
+        StreamedFeed(lambda: Blocks(rows, sizes), plan, dict)
+        if streamed
+        else IndexedFeed(Blocks(rows, sizes), plan, {})
+    )
+
+
+def steps_of(feed, plan, workers, position=0, epoch=0):
+    """Each step's micro-batches, as the workers' own loaders deliver them."""
+    steps, loaders = [], [Loader() for _ in range(workers)]
+    while True:
+        view = feed.view(epoch, position, lambda: None)
+        layouts = [micro_batches(step, plan) for step in cut(range(position, view.stop), plan.batch_size)]
+        streams = [
+            loader.read(
+                view, [parts[i] for parts in layouts for i in deal(len(parts), workers)[rank]], lambda: None
+            )
+            for rank, loader in enumerate(loaders)
+        ]
+        for parts in layouts:
+            shares = enumerate(deal(len(parts), workers))
+            steps.append([next(streams[rank])["id"].tolist() for rank, share in shares for _ in share])
+        position = view.stop
+        if view.ends_epoch:
+            feed.close()
+            return steps
+        assert layouts, "a view that isn't the epoch's last must hold a step"
+
+
+block_sizes = st.lists(st.integers(0, 90), min_size=1, max_size=4)
+
+
+@seeded
+@given(st.integers(40, 300), plans(), st.integers(1, 5), block_sizes, st.booleans(), st.data())
+def test_each_row_comes_once_in_the_same_steps_on_any_workers_from_any_resume_point(
+    rows, plan, workers, sizes, streamed, data
+):
+    whole = steps_of(feed_of(rows, [rows], plan, streamed), plan, workers=1)
+    seen = [row for step in whole for micro_batch in step for row in micro_batch]
+    assert len(set(seen)) == len(seen) == (rows - rows % plan.batch_size if plan.drop_last else rows)
+    assert set(seen) <= set(range(rows))
+    assert plan.shuffle or seen == sorted(seen)
+    assert 3 * len(whole) == total_steps(rows, plan)
+    assert {sum(map(len, step)) for step in whole[:-1]} <= {plan.batch_size}
+
+    done = data.draw(st.integers(0, len(whole) - 1))
+    assert (
+        steps_of(feed_of(rows, sizes, plan, streamed), plan, workers, done * plan.batch_size) == whole[done:]
+    )
+
+
+@seeded
+@given(st.integers(1, 3000), st.integers(1, 4000), st.integers(0, 5), st.booleans())
+def test_an_epochs_order_is_a_permutation(rows, window, epoch, seekable):
+    assert sorted(Order(rows, window, 0, epoch, seekable).rows_at(range(rows))) == list(range(rows))
+
+
+@seeded
+@given(st.integers(1, 200), plans())
+def test_a_single_left_over_row_never_makes_a_micro_batch_of_its_own(rows, plan):
+    step = range(7, 7 + min(rows, plan.batch_size))
+    parts = micro_batches(step, plan)
+    assert [position for part in parts for position in part] == list(step)
+    assert {len(part) for part in parts[:-1]} <= {plan.micro_batch_size}
+    assert len(parts[-1]) > 1 or plan.micro_batch_size == 1 or len(step) == 1
+
+
+def test_three_epochs_have_three_orders_which_a_seed_repeats():
+    def orders(seed):
+        plan = rt.Plan(batch_size=10, epochs=3, seed=seed)
+        return [str(steps_of(feed_of(100, [30], plan, False), plan, 1, epoch=epoch)) for epoch in range(3)]
+
+    assert orders(0) == orders(0)
+    assert len({*orders(0), *orders(1)}) == 6
+
+
+def test_data_within_the_window_has_one_order_whether_it_is_streamed_or_not():
+    plan = rt.Plan(batch_size=10, epochs=1)
+    assert steps_of(feed_of(500, [70], plan, True), plan, 1) == steps_of(
+        feed_of(500, [9], plan, False), plan, 1
+    )
+
+
+def test_a_window_of_seekable_data_draws_on_the_whole_data_set():
+    tenths = Order(1_000_000, 65_536, seekable=True).rows_at(range(1000)) // 100_000
+    assert set(tenths) == set(range(10))
+
+
+def test_a_stream_is_held_only_a_few_windows_at_a_time_even_on_a_deep_resume():
+    plan = rt.Plan(batch_size=10, epochs=1, shuffle_window=100)
+    pipeline = Blocks(100_000, [19])
+    feed = StreamedFeed(lambda: pipeline, plan, dict)
+    view = feed.view(0, 50_000, lambda: None)
+    assert sum(block.rows for block in view.blocks) < 600
+    assert pipeline.pulled < 50_600
+    feed.close()
+
+
+@pytest.mark.parametrize(
+    ("order", "first_rows"),
+    [
+        (Order(1000, 65_536, 0, 0, True), [723, 649, 190, 211, 472, 680]),
+        (Order(100_000, 640, 5, 2, True), [65702, 71020, 68886, 4621, 78534, 68881]),
+    ],
+)
+def test_the_order_that_stored_positions_refer_to_never_changes(order, first_rows):
+    assert order.rows_at(range(6)).tolist() == first_rows

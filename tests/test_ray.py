@@ -1,0 +1,180 @@
+"""The same results through real Ray: actors, Ray Data, and a cluster with no CPU to spare."""
+
+import os
+import sys
+import threading
+from functools import partial
+
+import numpy as np
+import psutil
+import pyarrow.parquet as pq
+import pytest
+import ray
+import ray.data
+import ray.train
+
+import raytrainer as rt
+from raytrainer._cluster import ray_internals
+from support.plain import assert_matches_plain, assert_same_run, curve, interrupted, plain_loop
+from support.pool import split_settings
+from support.processes import is_running, wait_until
+from support.tasks import Mlp, Noisy, adamw, table
+
+
+@pytest.fixture(scope="module", autouse=True)
+def users_own_ray():
+    ray.init(address="local", num_cpus=2, include_dashboard=False)
+    yield
+    ray.shutdown()
+
+
+def actors():
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        if is_running(process) and process.name().startswith("ray::Worker"):
+            found.append(process)
+    return found
+
+
+@pytest.fixture
+def fit(tmp_path):
+    def fit(make_task, train, valid=None, *, callbacks=(), **settings):
+        return rt.fit(
+            make_task, train, valid, callbacks=callbacks, **split_settings(tmp_path / "runs", settings)
+        )
+
+    yield fit
+    wait_until(lambda: not actors(), "the actors to end", seconds=20)
+    assert ray.is_initialized()
+
+
+def test_parquet_files_on_3_sharded_actors_match_a_plain_loop(fit, tmp_path):
+    for name, rows in {"a": table(508)[:1], "b": table(508)[1:8], "c": table(508)[8:]}.items():
+        pq.write_table(rows, tmp_path / f"{name}.parquet", row_group_size=100)
+    task, seen = partial(Mlp, adamw), []
+    result = fit(
+        task, tmp_path / "*.parquet", workers=3, epochs=1, callbacks=[lambda _: seen.append(len(actors()))]
+    )
+    assert_matches_plain(result, task, plain_loop(task, table(508), epochs=1))
+    assert set(seen) == {3}
+    assert rt.load(task, ray.train.Checkpoint(result.checkpoint)).net[0].weight.shape == (16, 5)
+
+
+def test_stopped_mid_epoch_on_2_sharded_actors_and_resumed_on_3_main_it_matches(fit, tmp_path):
+    class Waiting(Noisy):
+        """It takes no steps faster than the driver can halt it, until it is told to hurry."""
+
+        def run_step(self, step):
+            if step.index >= 3 and not (tmp_path / "hurry").exists():
+                threading.Event().wait(0.5)
+            super().run_step(step)
+
+    run = partial(fit, Waiting, table(600), table(101, seed=1), shuffle=True)
+    stopped = interrupted(run, 3, workers=2, optimize="sharded", name="run")
+    assert 3 <= stopped.steps < 50
+    (tmp_path / "hurry").touch()
+    assert_same_run(run(workers=3, optimize="main", name="run"), run(workers=0), Waiting)
+
+
+def test_a_lazy_pipeline_runs_each_epoch_beside_actors_that_would_hold_every_cpu(fit):
+    def double(columns):
+        return {**columns, "x": 2 * np.stack(columns["x"])}
+
+    def is_kept(row):
+        return row["id"] == 0 or row["id"] > 60
+
+    rows = table(200)
+    parts = [rows[:1], rows[1:8], rows[8:]]
+    lazy = ray.data.from_arrow(parts).filter(is_kept).map_batches(double, batch_size=None)
+    same = rows.take([0, *range(61, 200)])
+    same = same.set_column(1, "x", [list(2 * np.stack(same["x"].to_numpy()))])
+    result = fit(Mlp, lazy, lazy, workers=2, optimize="main", shuffle=True)
+    assert_same_run(result, fit(Mlp, same, same, shuffle=True), Mlp)
+    assert not ray.data.DataContext.get_current().execution_options.preserve_order
+    assert not lazy.context.execution_options.preserve_order
+
+
+def test_a_materialized_data_set_on_one_actor_matches_a_plain_loop(fit):
+    dataset = ray.data.from_pandas([table()[:20].to_pandas(), table()[20:].to_pandas()]).materialize()
+    assert_matches_plain(fit(Mlp, dataset, workers=None), Mlp, plain_loop(Mlp, table()))
+
+
+def test_a_stream_longer_than_its_window_has_one_order_however_it_is_cut(fit):
+    class Summing(Mlp):
+        def compute_loss(self, batch):
+            return {"loss": self.net[0].bias.sum(), "id": batch["id"].double().mean()}
+
+    def means(blocks):
+        return curve(fit(Summing, ray.data.range(300, override_num_blocks=blocks), **settings), "train/id")
+
+    settings = {"shuffle": True, "shuffle_window": 40, "steps": 60}
+    first = means(blocks=2)
+    assert first == means(blocks=13)
+    assert np.mean(first[:25]) == np.mean(first[25:50]) == pytest.approx(149.5)
+    assert first[:25] != first[25:50]
+
+
+def test_an_endless_pipeline_is_stopped_when_the_plan_ends(fit):
+    lazy = ray.data.range(10**7, override_num_blocks=1000).map_batches(
+        lambda columns: {"x": np.ones((len(columns["id"]), 5)), "y": columns["id"] % 3}
+    )
+    assert fit(Mlp, lazy, steps=3).steps == 3
+    names = ("StreamingExecutor", "raytrainer-data")
+    wait_until(
+        lambda: not any(t.name.startswith(names) for t in threading.enumerate()), "the pipeline to stop"
+    )
+
+
+def test_an_error_in_the_users_map_is_reported_once_as_theirs(fit, capfd):
+    def my_map(columns):
+        raise ValueError("my own bug")
+
+    with pytest.raises(rt.DataError, match=r"(?s)in my_map.*ValueError: my own bug") as failure:
+        fit(Mlp, ray.data.range(10).map_batches(my_map))
+    assert str(failure.value).count("ValueError: my own bug") == 1
+    assert "site-packages" not in str(failure.value)
+    assert "my own bug" not in "".join(capfd.readouterr())
+
+
+def test_an_empty_pipeline_and_an_unknown_length_are_explained(fit):
+    with pytest.raises(rt.DataError, match="The training data has no rows"):
+        fit(Mlp, ray.data.range(10).filter(lambda row: False))
+    with pytest.raises(rt.TaskError, match=r"total_steps is None.*Set Plan\.steps"):
+        fit(partial(Mlp, schedule=lambda optimizer, steps: steps // 10), ray.data.range(10))
+
+
+def test_an_exception_on_one_actor_is_shown_once_and_not_retried(fit, tmp_path, capfd):
+    class Failing(Mlp):
+        def compute_loss(self, batch):
+            if 22 in batch["id"]:
+                (tmp_path / f"raised in {os.getpid()}").touch()
+                raise KeyError("my own bug")
+            return super().compute_loss(batch)
+
+    with pytest.raises(
+        rt.TaskError, match=r"(?s)^The worker of rank 1, in step 2, raised KeyError.*compute_loss"
+    ) as failure:
+        fit(Failing, table(), workers=2)
+    assert str(failure.value).count("File ") == len(list(tmp_path.glob("raised*"))) == 1
+    assert "my own bug" not in "".join(capfd.readouterr())
+
+
+def test_a_task_that_exits_is_not_taken_for_a_lost_machine(fit):
+    with pytest.raises(rt.TaskError, match=r"called sys.exit\(3\)"):
+        fit(lambda: sys.exit(3), table(), workers=1)
+
+
+def test_workers_that_never_come_end_the_wait_with_what_is_missing(fit):
+    with pytest.raises(
+        rt.ClusterError, match=r"0 of the 1 needed are ready. Each takes 1 CPU, 2 TPU.*0 TPU free"
+    ):
+        fit(Mlp, table(), workers=1, resources={"TPU": 2}, wait_timeout=0.5)
+
+
+def test_storage_that_a_node_cannot_see_is_refused_naming_the_node(fit):
+    with pytest.raises(rt.ConfigError, match=r"The node 127\.0\.0\.1 can't see .*memory://only-here"):
+        fit(Mlp, table(), workers=1, storage="memory://only-here")
+
+
+def test_a_plain_cluster_has_no_autoscaler_and_no_draining_nodes():
+    assert (ray_internals.autoscaler_limits(), ray_internals.draining_nodes()) == ({}, set())

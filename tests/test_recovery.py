@@ -1,0 +1,106 @@
+"""Whatever befalls the workers, and whenever, the result is the uninterrupted run's."""
+
+import random
+from functools import partial
+
+import pytest
+import torch
+
+import raytrainer as rt
+from raytrainer._driver import pacing
+from raytrainer._driver.snapshots import Seat, choose_keepers
+from support.plain import assert_same_run
+from support.pool import Fault
+from support.tasks import Noisy, table
+
+
+@pytest.fixture
+def run(fit, monkeypatch):
+    """A bitwise run in which a snapshot is due after every step."""
+    torch.set_default_dtype(torch.float32)
+    monkeypatch.setattr(pacing, "_LEAST_SECONDS_APART", 0)
+    monkeypatch.setattr(pacing, "_SHARE_OF_TIME", 1)
+    return partial(fit, Noisy, table(), table(20, seed=1), epochs=4, shuffle=True, bitwise=True, log_every=2)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_random_schedule_of_faults_ends_in_the_calm_runs_bits(run, seed):
+    chance = random.Random(seed)
+    faults = [
+        Fault(
+            call,
+            chance.choice(["kill", "kill", "drain", "add"]),
+            tuple(chance.sample(range(4), chance.randint(1, 2))),
+        )
+        for call in chance.sample(range(3, 45), 6)
+    ]
+    stopper = partial(rt.EarlyStopping, "valid/loss", patience=2, min_delta=0.05)
+    run = partial(run, validate_every=3)
+    events = []
+    result = run(
+        workers=(chance.randint(1, 3), 4),
+        optimize=chance.choice(["main", "sharded"]),
+        snapshots=chance.random() < 0.8,
+        max_restarts=9,
+        faults=faults,
+        callbacks=[stopper(), events.append],
+    )
+    assert_same_run(result, run(callbacks=[stopper()]), Noisy, tolerance=0)
+    epochs = [type(event).__name__ for event in events if type(event).__name__.startswith("Epoch")]
+    assert epochs == ["EpochStarted", "EpochEnded"] * (len(epochs) // 2)
+    assert sum(isinstance(event, rt.events.Resized) for event in events) == len(result.recoveries)
+
+
+@pytest.mark.parametrize("optimize", ["main", "sharded"])
+def test_a_lost_rank_0_is_made_up_for_from_memory(run, optimize):
+    result = run(workers=(1, 3), optimize=optimize, checkpoint_every=100, faults=[Fault(12, "kill", (0,))])
+    (recovery,) = result.recoveries
+    assert (recovery.step, recovery.steps_replayed, recovery.workers_before, recovery.workers_after) == (
+        3,
+        0,
+        3,
+        2,
+    )
+
+
+def test_without_snapshots_a_loss_goes_back_to_step_0_if_no_checkpoint_was_due(run):
+    (recovery,) = run(workers=(1, 3), snapshots=False, faults=[Fault(6, "kill", (1,))]).recoveries
+    assert (recovery.step, recovery.steps_replayed) == (0, 3)
+
+
+@pytest.mark.parametrize("leaving", [(0,), (0, 1), (0, 1, 2)])
+def test_workers_that_are_given_notice_cost_no_step(run, leaving):
+    (recovery,) = run(workers=(1, 3), snapshots=False, faults=[Fault(5, "drain", leaving)]).recoveries
+    assert (recovery.step, recovery.steps_replayed) == (3, 0)
+
+
+def test_below_the_minimum_the_survivors_save_before_they_wait(run):
+    events = []
+    run(workers=3, checkpoint_every=100, faults=[Fault(12, "kill", (0,))], callbacks=[events.append])
+    kinds = [(type(event).__name__, event.step) for event in events]
+    assert kinds.index(("CheckpointSaved", 3)) < kinds.index(("Resized", 3))
+
+
+def test_failures_without_progress_are_bounded(run):
+    with pytest.raises(rt.ClusterError, match="makes 3 in a row without progress"):
+        run(workers=2, max_restarts=2, faults=[Fault(call, "kill", (0,)) for call in (9, 11, 13)])
+    assert (
+        len(run(workers=2, max_restarts=1, faults=[Fault(c, "kill", (0,)) for c in (9, 35, 60)]).recoveries)
+        == 3
+    )
+
+
+def test_snapshots_are_spaced_to_cost_3_percent_of_the_time():
+    now = [0.0]
+    pacer = pacing.SnapshotPacer(lambda: now[0])
+    pacer.charge(0.3)
+    now[0] = 9.69
+    assert not pacer.is_due()
+    now[0] = 9.71
+    assert pacer.is_due()
+
+
+def test_a_second_copy_goes_to_another_node_and_never_to_a_worker_that_leaves():
+    assert choose_keepers([Seat("a"), Seat("a"), Seat("b"), Seat("b")]) == [2, 3, 0, 1]
+    assert choose_keepers([Seat("a"), Seat("a"), Seat("a")]) == [1, 2, 0]
+    assert choose_keepers([Seat("a"), Seat("b", leaving=True)]) == [None, 0]
