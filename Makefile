@@ -33,3 +33,5 @@ format: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/throughput.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/soak.py

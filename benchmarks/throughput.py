@@ -111,9 +111,8 @@ def main(steps: int = 150, repeats: int = 3) -> None:
     for name, runs in measured.items():
         times, losses = zip(*runs, strict=True)
         median = statistics.median(times)
-        print(
-            f"| {name} | {median:.0f} | {min(times):.0f}-{max(times):.0f} | {baseline / median:.2f}x | {losses[0]:.4f} |"
-        )
+        spread = f"{min(times):.0f}-{max(times):.0f}"
+        print(f"| {name} | {median:.0f} | {spread} | {baseline / median:.2f}x | {losses[0]:.4f} |")
     all_losses = [loss for runs in measured.values() for _, loss in runs]
     if max(all_losses) > 1.05 * min(all_losses):
         raise SystemExit("The contenders' losses differ by more than 5%, so they did not do the same work.")

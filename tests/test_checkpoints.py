@@ -17,8 +17,10 @@ import torch
 import raytrainer as rt
 from raytrainer import _codec, _storage
 from raytrainer._checkpoint import format as checkpoint_format
+from raytrainer._driver import reminder
 from raytrainer._driver.triggers import Trigger
 from support.plain import assert_matches_plain, assert_same_run, interrupted, plain_loop, weights
+from support.processes import wait_until
 from support.tasks import Mlp, Noisy, adamw, table
 
 STORED = Path(__file__).parent / "stored"
@@ -170,7 +172,7 @@ def test_a_full_disk_is_retried_then_reported_with_the_last_checkpoint_intact(fi
         patch.setattr(_storage, "_RETRY_DELAYS", (0, 0, 0))
         patch.setattr(_storage.Location, "_write_once", full)
         if failures == math.inf:
-            with pytest.raises(rt.CheckpointError, match="No space left on device.*Run.storage"):
+            with pytest.raises(rt.CheckpointError, match=r"No space left on device.*Run.storage"):
                 fit(Mlp, table(), name="run", keep_last=1)
         else:
             fit(Mlp, table(), name="run", keep_last=1)
@@ -274,3 +276,16 @@ def test_load_says_what_is_wrong(fit):
     DAMAGE["a flipped header"](Path(result.checkpoint))
     with pytest.raises(rt.CheckpointError, match=r"damaged: .*part-00000.*fails its checksum"):
         rt.load(Mlp, result.checkpoint)
+
+
+def test_a_store_that_hangs_is_not_waited_for_in_silence(fit, monkeypatch, caplog):
+    write = _storage.Location.write
+
+    def held_back(location, content):
+        if location.name == "manifest.json":
+            wait_until(lambda: "Waiting for a checkpoint to be written" in caplog.text, "the reminder")
+        write(location, content)
+
+    monkeypatch.setattr(reminder, "_FIRST_SECONDS", 0)
+    monkeypatch.setattr(_storage.Location, "write", held_back)
+    assert fit(Mlp, table(), steps=1).checkpoint

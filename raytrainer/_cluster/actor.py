@@ -89,6 +89,11 @@ class WorkerActor:
         self._started().leave()
 
     @ray.method(concurrency_group="control")
+    def signal_self(self, number: int) -> None:
+        """For the drill, which must reach workers on any node."""
+        os.kill(os.getpid(), number)
+
+    @ray.method(concurrency_group="control")
     def stack(self) -> str:
         return "".join(traceback.format_stack(sys._current_frames()[self._work_thread], limit=8))
 

@@ -1,9 +1,14 @@
 """Every use of a Ray API that has no public twin. Each has a test, so an upgrade of Ray shows here first."""
 
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import ray._private.ray_constants
+import ray._private.services
 import ray._private.state
 
 
@@ -17,11 +22,25 @@ def autoscaler_limits() -> dict[str, float]:
     return dict(ray._private.state.state.get_max_resources_from_cluster_config() or {})
 
 
-def listen_on_loopback() -> Callable[[], None]:
-    """Ray reads this switch at import, which has often happened already. Returns its undoing."""
-    constants = ray._private.ray_constants
-    before, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, False
-    return lambda: setattr(constants, "ENABLE_RAY_CLUSTER", before)
+@contextmanager
+def starting_privately() -> Iterator[None]:
+    """A Ray that starts inside listens on loopback only, and doesn't share the caller's process group."""
+    constants, services = ray._private.ray_constants, ray._private.services
+    with ExitStack() as stack:
+        # Ray reads this switch from the environment at import, which has often happened already.
+        stack.enter_context(patch.object(constants, "ENABLE_RAY_CLUSTER", False))
+        # `timeout` and shells signal a whole group, and workers that die with the driver can't save. Only
+        # on Linux does the kernel still end Ray's processes when the driver is killed.
+        if sys.platform == "linux":
+            stack.enter_context(
+                patch.object(services, "ConsolePopen", partial(services.ConsolePopen, process_group=0))
+            )
+        yield
+
+
+def without_scheduler_events() -> AbstractContextManager[object]:
+    """An elastic run asks for more than there is on purpose, and Ray would print that as an error."""
+    return patch.object(ray._private.ray_constants, "AUTOSCALER_EVENTS", False)
 
 
 def isolated_copy(dataset: Any) -> Any:

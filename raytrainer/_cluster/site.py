@@ -17,9 +17,13 @@ from raytrainer._cluster.placement import Capacity, Placement, place
 from raytrainer._cluster.roster import Roster
 from raytrainer._data.feed import Feed, IndexedFeed
 from raytrainer._data.sources import Source, Tables
+from raytrainer._driver.reminder import awaiting_data
 from raytrainer._driver.session import Session
 from raytrainer._engine.device import Numerics
 from raytrainer._errors import ConfigError
+from raytrainer._settings import Cluster
+
+MakeCrew = Callable[[Roster, Placement, Cluster], RayCrew]
 
 
 def pickle_task(make_task: Callable[[], Any]) -> bytes:
@@ -39,6 +43,7 @@ class RaySite:
         self._stack, self._session, self._train, self._valid = stack, session, train, valid
         self.needs_ray_data = not all(isinstance(source, Tables) for source in [train, *valid.values()])
         self._own = stack.enter_context(runtime.connected(session.cluster))
+        stack.enter_context(ray_internals.without_scheduler_events())
         session.signals.install()
 
     def place(self) -> Placement:
@@ -52,7 +57,7 @@ class RaySite:
         )
         return place(self._session.cluster, capacity, streams=feeds.streams(self._train))
 
-    def start_crew(self, placement: Placement, pickled_task: bytes) -> RayCrew:
+    def start_crew(self, placement: Placement, pickled_task: bytes, make_crew: MakeCrew | None) -> RayCrew:
         session = self._session
         recipe = Recipe(
             pickled_task,
@@ -66,10 +71,10 @@ class RaySite:
         )
         roster = Roster(recipe, placement, session.cluster)
         self._stack.callback(roster.close)
-        return RayCrew(roster, placement, session.cluster)
+        return (make_crew or RayCrew)(roster, placement, session.cluster)
 
     def open_feeds(self, idle: Callable[[], None]) -> tuple[Feed, dict[str, IndexedFeed]]:
-        plan = self._session.plan
+        plan, idle = self._session.plan, awaiting_data(idle)
         if self.needs_ray_data:
             import ray.data  # noqa: F401 (it sets its logging up on import)
 

@@ -10,6 +10,7 @@ from raytrainer._data.steps import total_steps
 from raytrainer._driver.books import Progress
 from raytrainer._driver.crew import Crew
 from raytrainer._driver.recovery import Regrouper
+from raytrainer._driver.reminder import awaiting_data
 from raytrainer._driver.reporter import Opening, Status
 from raytrainer._driver.session import Session
 from raytrainer._driver.signals import StopNow
@@ -128,7 +129,7 @@ class Driver:
         """Train up to the next boundary. Returns whether the epoch's rows are used up."""
         self._books.open_epoch()
         progress = self._progress
-        view = self._feed.view(progress.epochs, progress.position, self._idle)
+        view = self._feed.view(progress.epochs, progress.position, awaiting_data(self._idle))
         if progress.position < view.stop and progress.stop_reason is None:
             self._spans += 1
             profiled = self._profile_from is not None and progress.step >= self._profile_from

@@ -26,7 +26,7 @@ from raytrainer._errors import DamagedError, WorkersLostError
 log = logging.getLogger(__name__)
 
 # Besides its copy, a snapshot stops the workers and restarts their loaders.
-_PAUSE_SECONDS = 0.01
+_PAUSE_SECONDS = 0.02
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from raytrainer._data.order import ORDER_VERSION
 from raytrainer._driver.background import in_background
 from raytrainer._driver.books import Bookmark, Books
 from raytrainer._driver.crew import Crew
+from raytrainer._driver.reminder import reminding
 from raytrainer._driver.reporter import Reporter
 from raytrainer._errors import WorkersLostError
 from raytrainer._storage import Location
@@ -100,6 +101,9 @@ class Saver:
         self._books.emit(events.CheckpointSaved(step=pending.bookmark.step, path=path, best=best))
 
     def settle(self, idle: Callable[[], None]) -> None:
+        idle = reminding(
+            idle, "a checkpoint to be written", f"If that is unexpected, check {self._store.folder}."
+        )
         self.poll()
         while self._pending:
             time.sleep(0.002)

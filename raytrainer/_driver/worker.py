@@ -26,7 +26,7 @@ from raytrainer._driver.snapshots import SnapshotShelf
 from raytrainer._engine import state
 from raytrainer._engine.batches import StepRows
 from raytrainer._engine.clock import Stopwatch
-from raytrainer._engine.engine import Engine, build_task
+from raytrainer._engine.engine import Engine, build_task, warm_up
 from raytrainer._engine.group import Group, Rendezvous
 from raytrainer._engine.profile import Profile, profiling
 from raytrainer._engine.step import StepReport
@@ -93,9 +93,8 @@ class Worker:
 
     def prepare(self) -> None:
         """The slow part of joining, which needs no other worker."""
-        if self._fresh_task is None:
-            self._doing, self._engine = "building the task", None
-            self._fresh_task = build_task(self._make_task, self._plan.seed, self._device)
+        self._fresh_task = self._build_task()
+        warm_up(self._fresh_task)
 
     def warm(self, view: View) -> None:
         self._loaders[_TRAIN].warm(view)
@@ -106,9 +105,7 @@ class Worker:
         self._reports.clear()
         self._name = f"The worker of rank {at.rank}"
         self._group = Group.connect(at, self._address, self._device)
-        self.prepare()
-        task, self._fresh_task = self._fresh_task, None
-        assert task is not None
+        task, self._fresh_task = self._build_task() if self._fresh_task is None else self._fresh_task, None
         self._doing, self._length_unknown = "setting the task up", total_steps is None
         self._engine = Engine(
             task,
@@ -147,6 +144,8 @@ class Worker:
         group, engine = self._group, self.engine
         mine = (parts[index] for parts, shares in self._layouts(span) for index in shares[group.rank])
         watching = profiling(engine.task, self._device) if span.profile and group.rank == 0 else nullcontext()
+        if group.size > 1:
+            in_background(lambda: self.warm(span.view))
         self._stopwatch.restart()
         with self._reading(_TRAIN, span.view, mine) as loaded, watching as profile:
             for step, (parts, shares) in enumerate(self._layouts(span), span.step):
@@ -204,6 +203,10 @@ class Worker:
     def pulse(self) -> Pulse:
         reports = [self._reports.popleft() for _ in range(len(self._reports))]
         return Pulse(reports, _peak_memory(self._device))
+
+    def _build_task(self) -> Task:
+        self._doing, self._engine = "building the task", None
+        return build_task(self._make_task, self._plan.seed, self._device)
 
     def _layouts(self, span: Span) -> Iterator[tuple[list[range], tuple[range, ...]]]:
         """For each step: its micro-batches' positions, and each rank's share of them."""

@@ -56,8 +56,9 @@ def break_gloo(backend: Any, peers: list[int]) -> None:
 
 
 def connect_nccl(store: dist.Store, rank: int, size: int) -> Any:
-    # By default an NCCL error ends the process. 2 only aborts the communicator, so that we can regroup.
-    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+    # By default torch's watchdog ends the process on an error. With 0 only `Group.close` aborts, so a
+    # survivor lives on, and an aborted collective's garbage can never pass for a result.
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = _NEVER

@@ -36,6 +36,12 @@ def build_task(make_task: Callable[[], Task], seed: int, device: torch.device) -
     return task
 
 
+def warm_up(task: Task) -> None:
+    """The first optimizer and the first metric import for seconds. A newcomer does that before it joins."""
+    torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
+    task.configure_metrics()
+
+
 class Engine:
     """All workers call `share_initial_weights`, `train_step` and `validate` together."""
 

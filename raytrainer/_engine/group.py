@@ -65,10 +65,10 @@ class Group:
         if self._closed:
             return
         self._closed = True
-        if self._nccl is not None:
-            self._nccl.abort()
         if self._gloo is not None:
             backends.break_gloo(self._gloo, self.peers)
+        if self._nccl is not None:  # second: the step that this wakes must find nobody to agree with
+            self._nccl.abort()
 
     def check_open(self) -> None:
         if self._closed:

@@ -10,7 +10,6 @@ import cloudpickle
 import torch
 
 import raytrainer as rt
-from raytrainer import _api
 from raytrainer._data.sources import read_here
 from raytrainer._driver.snapshots import Seat
 from raytrainer._driver.worker import Worker
@@ -18,6 +17,7 @@ from raytrainer._engine.backends import serve_store
 from raytrainer._engine.device import Numerics
 from raytrainer._engine.group import Rendezvous
 from raytrainer._errors import PeerLostError, WorkersLostError
+from raytrainer._job import Job
 
 LOOPBACK = "127.0.0.1"
 
@@ -72,12 +72,12 @@ class Pool:
 
     def fitter(self, storage, monkeypatch):
         def fit(make_task, train, valid=None, *, callbacks=(), faults=(), **settings):
-            def start(stack, session, make_task, train, valid):
+            def start(job, stack, session, make_crew):
                 fit.crew = PoolCrew(self, session, make_task, faults)
-                sets = {name: read_here(source, session.plan) for name, source in valid.items()}
-                return fit.crew, read_here(train, session.plan), sets
+                sets = {name: read_here(source, session.plan) for name, source in job.valid.items()}
+                return fit.crew, read_here(job.train, session.plan), sets
 
-            monkeypatch.setattr(_api, "_start_on_ray", start)
+            monkeypatch.setattr(Job, "_start_on_ray", start)
             return rt.fit(make_task, train, valid, callbacks=callbacks, **split_settings(storage, settings))
 
         fit.storage = storage

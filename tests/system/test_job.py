@@ -49,7 +49,7 @@ def test_ctrl_c_and_sigterm_save_and_the_same_command_resumes_on_four_workers(jo
     flags = ["--run.name", "digits", "--plan.epochs", "1000", "--run.no-track"]
     with job(*flags) as first:
         first.wait_for("valid/accuracy")
-        os.killpg(first.process.pid, signal.SIGINT)  # as a terminal does: to Ray's processes too
+        os.killpg(first.process.pid, signal.SIGINT)  # as a terminal does
         assert status_of(first) == 75
     step = re.search(r"last checkpoint: .*step-0*(\d+)", first.output)[1]
     assert "To resume, run the same command again." in first.output
@@ -58,7 +58,7 @@ def test_ctrl_c_and_sigterm_save_and_the_same_command_resumes_on_four_workers(jo
     with job(*flags, "--cluster.workers", "4", "--cluster.optimize", "main") as second:
         second.wait_for(f"Going on from step {int(step):,} on 4 workers (cpu, optimizer on rank 0)")
         second.wait_for("valid/accuracy")
-        second.process.terminate()
+        os.killpg(second.process.pid, signal.SIGTERM)  # as `timeout` does
         assert status_of(second) == 75
     assert int(re.search(r"last checkpoint: .*step-0*(\d+)", second.output)[1]) > int(step)
 

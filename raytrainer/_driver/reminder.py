@@ -1,0 +1,27 @@
+"""No wait is silent."""
+
+import logging
+import time
+from collections.abc import Callable
+
+log = logging.getLogger(__name__)
+
+_FIRST_SECONDS = 30.0
+
+
+def reminding(idle: Callable[[], None], awaited: str, advice: str) -> Callable[[], None]:
+    """Wrap the function that a wait keeps calling, so that it says what is awaited, ever less often."""
+    began, due = time.monotonic(), _FIRST_SECONDS
+
+    def idle_and_remind() -> None:
+        nonlocal due
+        idle()
+        if (waited := time.monotonic() - began) >= due:
+            due = 2 * waited
+            log.warning("Waiting for %s, %.0f s so far. %s", awaited, waited, advice)
+
+    return idle_and_remind
+
+
+def awaiting_data(idle: Callable[[], None]) -> Callable[[], None]:
+    return reminding(idle, "data", "If that is unexpected, `ray status` shows whether Ray Data lacks a CPU.")

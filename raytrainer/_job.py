@@ -1,0 +1,127 @@
+"""One call to `fit`: its checked arguments, wired to the workers and the data."""
+
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from raytrainer._checkpoint.store import RunStore, SupersededError
+from raytrainer._data.feed import Feed, IndexedFeed, check_not_empty
+from raytrainer._data.sources import RayDataset, read_here, resolve
+from raytrainer._driver.callbacks import Callback, Callbacks
+from raytrainer._driver.crew import Crew, LocalCrew
+from raytrainer._driver.loop import Driver
+from raytrainer._driver.reminder import awaiting_data
+from raytrainer._driver.reporter import Reporter
+from raytrainer._driver.result import Result
+from raytrainer._driver.session import Session
+from raytrainer._driver.signals import StopNow
+from raytrainer._driver.worker import Worker
+from raytrainer._engine.device import borrowed_process, choose_device
+from raytrainer._engine.task import Task
+from raytrainer._errors import Interrupted
+from raytrainer._preflight import (
+    check_arguments,
+    check_workers,
+    validation_sets,
+    warn_of_idle_workers,
+)
+from raytrainer._settings import Cluster, Plan, Run
+from raytrainer._storage import Location
+from raytrainer._tracking.destination import home
+
+if TYPE_CHECKING:
+    from raytrainer._cluster.site import MakeCrew
+
+Parts = tuple[Crew, Feed, dict[str, IndexedFeed]]
+
+
+class Job:
+    def __init__(
+        self,
+        make_task: Callable[[], Task],
+        train: Any,
+        valid: Any,
+        plan: Plan,
+        cluster: Cluster,
+        run: Run,
+        callbacks: Sequence[Callback],
+    ) -> None:
+        check_arguments(make_task, valid, plan, cluster, run, callbacks)
+        self.make_task, self.plan, self.cluster, self.run = make_task, plan, cluster, run
+        self.callbacks = Callbacks(callbacks)
+        self.train = resolve(train, "training", plan)
+        self.valid = {prefix: resolve(data, "validation") for prefix, data in validation_sets(valid).items()}
+
+    def folder(self) -> Location:
+        """Without `Run.name`, a new one each time."""
+        name = self.run.name or f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+        return Location.parse(self.run.storage or home() / "runs") / name
+
+    def carry_out(
+        self, store: RunStore, reporters: Sequence[Reporter], make_crew: "MakeCrew | None" = None
+    ) -> Result:
+        session = Session(self.plan, self.cluster, self.run, store, self.callbacks, reporters)
+        with session.signals.handled():
+            try:
+                session.check_early()
+                with store.probing(), ExitStack() as stack:
+                    in_process = self.cluster.workers == 0
+                    parts = (
+                        self._start_here(stack, session)
+                        if in_process
+                        else self._start_on_ray(stack, session, make_crew)
+                    )
+                    reason = _driver(session, *parts).run()
+            except StopNow:
+                result = session.end("interrupted", f"interrupted by {session.signals.received}")
+                raise Interrupted(result) from None
+            except KeyboardInterrupt:
+                session.end("aborted", "ended at once")
+                raise
+            except BaseException as error:
+                session.end("superseded" if isinstance(error, SupersededError) else "failed", "failed")
+                raise
+            return session.end("finished", reason)
+
+    def _start_here(self, stack: ExitStack, session: Session) -> Parts:
+        plan, train, device = self.plan, self.train, choose_device(self.cluster.device)
+        stack.enter_context(borrowed_process(device))
+        crew = LocalCrew(
+            Worker(self.make_task, plan, device, sharded=self.cluster.optimize == "sharded"), str(device)
+        )
+        local = {
+            prefix: source for prefix, source in self.valid.items() if not isinstance(source, RayDataset)
+        }
+        if isinstance(train, RayDataset) or len(local) < len(self.valid):
+            from raytrainer._cluster.site import RaySite
+
+            return crew, *RaySite(stack, session, train, self.valid).open_feeds(crew.watch)
+        return (
+            crew,
+            read_here(train, plan),
+            {prefix: read_here(source, plan) for prefix, source in local.items()},
+        )
+
+    def _start_on_ray(self, stack: ExitStack, session: Session, make_crew: "MakeCrew | None") -> Parts:
+        from raytrainer._cluster.site import RaySite, pickle_task
+
+        pickled = pickle_task(self.make_task)
+        site = RaySite(stack, session, self.train, self.valid)
+        placement = site.place()
+        check_workers(self.plan, placement.most)
+        warn_of_idle_workers(self.plan, placement.most)
+        if placement.leaves_cpu:
+            crew = site.start_crew(placement, pickled, make_crew)
+            return crew, *site.open_feeds(crew.watch)
+        feeds = site.open_feeds(lambda: None)  # first, while Ray Data still finds a CPU
+        return site.start_crew(placement, pickled, make_crew), *feeds
+
+
+def _driver(session: Session, crew: Crew, train: Feed, valid: Mapping[str, IndexedFeed]) -> Driver:
+    session.facts["data.train"] = train.fingerprint(awaiting_data(crew.watch))
+    for prefix, feed in valid.items():
+        check_not_empty(feed.rows, "validation")
+        session.facts[f"data.{prefix.rstrip('/')}"] = feed.fingerprint()
+    return Driver(session, crew, train, {prefix: feed.head() for prefix, feed in valid.items()})

@@ -1,0 +1,119 @@
+"""A Ray cluster of real `ray start` nodes on this machine, and a run whose workers a test can strike."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+import raytrainer as rt
+from raytrainer._cluster.crew import RayCrew
+from support.processes import Child, free_port, program
+from support.tasks import Noisy
+
+LOOPBACK = "127.0.0.2"  # Ray would swap 127.0.0.1 for the machine's outside address
+_STARTED = "Ray runtime started"
+
+
+class Nodes:
+    """A head with no CPUs, so that workers run only on the nodes that are added. `fit` will use it."""
+
+    def __init__(self, monkeypatch, host=LOOPBACK):
+        self.address = f"{host}:{free_port()}"
+        self._children = []
+        for name, value in {
+            "AUTH_MODE": "token",
+            "AUTH_TOKEN": "for the tests",
+            "ADDRESS": self.address,
+        }.items():
+            monkeypatch.setenv(f"RAY_{name}", value)
+        options = [
+            "--head",
+            f"--port={self.address.partition(':')[2]}",
+            "--include-dashboard=false",
+            f"--ray-client-server-port={free_port()}",
+        ]
+        self.head = self._start(host, [*options, "--num-cpus=0"], ())
+        self.head.wait_for(_STARTED)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for child in reversed(self._children):
+            child.kill()
+
+    def add(self, cpus=1, host=LOOPBACK, within=()):
+        return self._start(host, [f"--address={self.address}", f"--num-cpus={cpus}"], within)
+
+    def holding(self, process):
+        return next(child for child in self._children if process in child.family())
+
+    def _start(self, host, options, within):
+        # Nodes that share a temp folder delete each other's files.
+        folder = tempfile.mkdtemp(dir=os.environ["RAY_TMPDIR"], prefix="")
+        env = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+        ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+        command = [
+            *within,
+            program("ray"),
+            "start",
+            "--block",
+            f"--node-ip-address={host}",
+            f"--temp-dir={folder}",
+        ]
+        self._children.append(
+            Child([*command, *ports, "--object-store-memory=200000000", *options], f"{folder}/log", env=env)
+        )
+        return self._children[-1]
+
+
+class Unhurried(Noisy):
+    """It dawdles until a file tells it to hurry, so a run lasts exactly as long as its test needs it."""
+
+    def __init__(self, signals):
+        super().__init__()
+        self.signals = Path(signals)
+
+    def run_step(self, step):
+        if not (self.signals / "hurry").exists():
+            time.sleep(0.2)
+        super().run_step(step)
+
+
+class Director:
+    """A callback that plays a script: a generator which yields what must happen before it goes on."""
+
+    def __init__(self, script, signals, monkeypatch):
+        self.event = self.crew = None
+        self.signals, self.finished = Path(signals), False
+        self._script, self._awaited = script(self), lambda event: True
+        form = RayCrew.form
+
+        def noting_the_crew(crew, *args):
+            self.crew = crew
+            return form(crew, *args)
+
+        monkeypatch.setattr(RayCrew, "form", noting_the_crew)
+
+    def __call__(self, event):
+        self.event = event
+        if not self.finished and self._awaited(event):
+            self._awaited = next(self._script, None)
+            if self._awaited is None:
+                self.finished = True
+                (self.signals / "hurry").touch()
+
+    @property
+    def workers(self):
+        """Their processes, by rank."""
+        return [psutil.Process(member.place.pid) for member in self.crew._group]
+
+    def steps(self, count=10):
+        """By default enough of them to span a snapshot."""
+        goal = self.event.step + count
+        return lambda event: isinstance(event, rt.events.StepEnded) and event.step >= goal
+
+    def size(self, workers):
+        return lambda event: isinstance(event, rt.events.Resized) and event.workers_after == workers

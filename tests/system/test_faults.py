@@ -1,0 +1,210 @@
+"""Real signals to real workers and nodes. Every run must end in the bits of the uninterrupted one."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from functools import partial
+
+import psutil
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import raytrainer as rt
+from raytrainer import _storage
+from raytrainer._cluster import crew
+from support.nodes import Director, Nodes, Unhurried
+from support.plain import assert_same_run
+from support.pool import split_settings
+from support.processes import is_running, wait_until
+from support.tasks import table
+
+TRAIN, VALID = table(2400), table(50, seed=1)
+WRITE = _storage.Location._write_once
+
+
+@pytest.fixture
+def nodes(monkeypatch):
+    with Nodes(monkeypatch) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def play(tmp_path, monkeypatch):
+    """Run under a script of faults, compare with a calm run in this process, and give the recoveries."""
+    torch.set_default_dtype(torch.float32)
+
+    def play(script, *, task=Unhurried, train=TRAIN, **cluster):
+        def fit(data, callbacks=(), **settings):
+            settings |= {"bitwise": True, "shuffle": True, "epochs": 3, "log_every": 7}
+            callbacks = [*callbacks, rt.EarlyStopping(patience=2)]
+            settings = split_settings(tmp_path / "runs", settings)
+            return rt.fit(partial(task, tmp_path), data, VALID, callbacks=callbacks, **settings)
+
+        director = Director(script, tmp_path, monkeypatch)
+        result = fit(train, [director], **cluster)
+        assert director.finished
+        assert_same_run(result, fit(TRAIN), partial(task, tmp_path), tolerance=0)
+        return result.recoveries
+
+    return play
+
+
+@pytest.mark.parametrize("optimize", ["sharded", "main"])
+def test_killed_workers_and_a_lost_node_cost_a_few_steps_and_no_surviving_process(
+    nodes, play, tmp_path, optimize
+):
+    for _ in range(3):
+        nodes.add()
+    pq.write_table(TRAIN, tmp_path / "train.parquet")
+
+    def script(run):
+        yield lambda event: len(run.workers) == 3
+        yield run.steps()
+        first, *survivors = run.workers
+        first.kill()
+        yield run.size(2)
+        assert run.workers == survivors
+        yield run.size(3)
+        yield run.steps()
+        first, *survivors = run.workers
+        nodes.holding(first).kill()
+        yield run.size(2)
+        assert run.workers == survivors
+        yield run.steps(2)
+
+    recoveries = play(script, train=tmp_path / "train.parquet", workers=(2, 3), optimize=optimize)
+    killed, grown, lost = recoveries[-3:]
+    assert ("rank 0" in killed.cause, "rank 0" in lost.cause, grown.steps_replayed) == (True, True, 0)
+    assert 0 < killed.step < lost.step
+    assert max(killed.steps_replayed, lost.steps_replayed) < 15
+
+
+def test_a_run_grows_and_drains_without_losing_a_step(nodes, play):
+    first_node = nodes.add()
+
+    def script(run):
+        yield run.steps(3)
+        second_node = nodes.add(cpus=2)
+        yield run.size(3)
+        yield run.steps(3)
+        first_node.process.terminate()
+        yield run.size(2)
+        yield run.steps(3)
+        second_node.process.terminate()  # all are going
+        yield lambda event: isinstance(event, rt.events.CheckpointSaved)
+        nodes.add()
+        yield run.size(1)
+
+    recoveries = play(script, workers=(1, 3), optimize="main", snapshots=False, max_restarts=0)
+    assert {recovery.steps_replayed for recovery in recoveries} == {0}
+    assert ["was given notice" in recovery.cause for recovery in recoveries[-3:]] == [False, True, True]
+
+
+def test_a_frozen_worker_is_put_out_and_replaced_but_slow_ones_are_not(nodes, play, caplog):
+    nodes.add(cpus=3)
+
+    class Slow(Unhurried):
+        def compute_loss(self, batch):
+            slow = self.signals / f"slow {self.training}"
+            if not slow.exists():  # the first step, and the first validation
+                slow.touch()
+                time.sleep(7)
+            return super().compute_loss(batch)
+
+    def script(run):
+        yield run.steps()
+        frozen, survivor = run.workers
+        frozen.suspend()
+        yield run.size(2)
+        assert run.workers[0] == survivor
+        with suppress(psutil.NoSuchProcess):
+            frozen.resume()
+        yield run.steps(3)
+        wait_until(lambda: not is_running(frozen), "the frozen worker to end")
+
+    (recovery,) = play(script, task=Slow, workers=2, hang_timeout=5)
+    assert "sent no heartbeat for 5 s" in recovery.cause
+    assert "Waiting for workers. 1 of the 2 needed are ready" in caplog.text
+
+
+def die_once(marker):
+    with suppress(FileNotFoundError):
+        marker.unlink()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Doomed(Unhurried):
+    """One worker dies in each place for which there is a marker."""
+
+    def configure_optimizers(self, total_steps):
+        die_once(self.signals / "recovery")
+        return super().configure_optimizers(total_steps)
+
+    def validation_step(self, batch):
+        die_once(self.signals / "validation")
+        return super().validation_step(batch)
+
+    def run_step(self, step):
+        def write_in_halves(location, content):
+            WRITE(location, content[: len(content) // 2])
+            die_once(self.signals / "save")
+            WRITE(location, content)
+
+        if psutil.Process().name().startswith("ray::"):
+            _storage.Location._write_once = write_in_halves
+        super().run_step(step)
+
+
+def test_failures_during_recovery_validation_and_a_save_are_survived(nodes, play, tmp_path):
+    nodes.add(cpus=3)
+
+    def script(run):
+        yield lambda event: len(run.workers) == 3
+        yield run.steps()
+        (tmp_path / "recovery").touch()
+        run.workers[1].kill()
+        yield run.size(3)
+        assert not (tmp_path / "recovery").exists()
+        (tmp_path / "validation").touch()
+        (tmp_path / "hurry").touch()
+        yield lambda event: isinstance(event, rt.events.CheckpointSaved) and event.step == 200
+        assert not (tmp_path / "validation").exists()
+        (tmp_path / "save").touch()
+        yield lambda event: isinstance(event, rt.events.Resized) and not (tmp_path / "save").exists()
+
+    recoveries = play(script, task=Doomed, workers=(1, 3))
+    assert sum(recovery.cause.count("died") for recovery in recoveries) == 4
+
+
+def test_below_its_minimum_a_run_saves_waits_and_gives_up(nodes, tmp_path, monkeypatch):
+    nodes.add(), nodes.add()
+
+    def script(run):
+        yield run.steps()
+        object.__setattr__(settings["cluster"], "wait_timeout", 3)  # the first workers needed longer
+        nodes.holding(run.workers[1]).kill()
+        yield lambda event: isinstance(event, rt.events.CheckpointSaved)
+
+    settings = split_settings(tmp_path / "runs", {"workers": 2})
+    director = Director(script, tmp_path, monkeypatch)
+    with pytest.raises(rt.ClusterError, match=r"Gave up after 3 s\. 1 of the 2 needed are ready"):
+        rt.fit(partial(Unhurried, tmp_path), TRAIN, callbacks=[director], **settings)
+    assert director.finished
+
+
+def test_a_worker_that_is_alive_but_stuck_has_its_stack_shown(nodes, tmp_path, monkeypatch):
+    class Stuck(Unhurried):
+        def compute_loss(self, batch):
+            time.sleep(3600 * (6 in batch["id"]))
+            return super().compute_loss(batch)
+
+    nodes.add(cpus=2)
+    monkeypatch.setattr(crew, "_STUCK_LIMIT", 3)
+    with pytest.raises(rt.ClusterError, match=r"(?s)alive, but got nowhere.*Rank 1:.*time\.sleep\(3600"):
+        rt.fit(
+            partial(Stuck, tmp_path),
+            TRAIN,
+            **split_settings(tmp_path / "runs", {"workers": 2, "hang_timeout": 8}),
+        )
