@@ -81,7 +81,7 @@ def _elastic(cluster: Cluster) -> Cluster:
 
 def _compare(job: Job, faults: int, seed: int) -> bool:
     fresh_callbacks = _codec.dumps(job.callbacks.state(), "callbacks")
-    with runtime.connected(job.cluster, workers_output=False):
+    with runtime.connected(job.cluster):
         calm, expected = _run(job, [], None)
         _say(f"Calm run: {counted(calm.steps, 'step')}, weights {_checksum(expected)}")
         job.callbacks.load(_codec.loads(fresh_callbacks))

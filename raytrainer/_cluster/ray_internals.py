@@ -1,8 +1,9 @@
 """Every use of a Ray API that has no public twin. Each has a test, so an upgrade of Ray shows here first."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -10,6 +11,9 @@ from unittest.mock import patch
 import ray._private.ray_constants
 import ray._private.services
 import ray._private.state
+import ray._private.worker
+
+_LOSS_NOTICE = re.compile("A worker died or was killed|has been marked dead")
 
 
 def draining_nodes() -> set[str]:
@@ -38,9 +42,21 @@ def starting_privately() -> Iterator[None]:
         yield
 
 
-def without_scheduler_events() -> AbstractContextManager[object]:
-    """An elastic run asks for more than there is on purpose, and Ray would print that as an error."""
-    return patch.object(ray._private.ray_constants, "AUTOSCALER_EVENTS", False)
+@contextmanager
+def without_alarms() -> Iterator[None]:
+    """An elastic run asks for more than there is on purpose, and reports its lost workers itself."""
+    worker = ray._private.worker
+    show = worker.print_to_stdstream
+
+    def show_unless_known(data: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if data.get("pid") != "raylet" or not _LOSS_NOTICE.search(" ".join(data.get("lines", ()))):
+            show(data, *args, **kwargs)
+
+    with (
+        patch.object(ray._private.ray_constants, "AUTOSCALER_EVENTS", False),
+        patch.object(worker, "print_to_stdstream", show_unless_known),
+    ):
+        yield
 
 
 def isolated_copy(dataset: Any) -> Any:

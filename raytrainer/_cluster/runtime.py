@@ -23,22 +23,23 @@ _LOCAL_ENVIRONMENT = {
 
 
 @contextmanager
-def connected(cluster: Cluster, *, workers_output: bool = True) -> Iterator[bool]:
+def connected(cluster: Cluster) -> Iterator[bool]:
     """Yields whether this Ray was started here, and so has the machine to itself."""
     if ray.is_initialized():
         yield False
         return
     address = os.environ.get("RAY_ADDRESS") or "local"
-    options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": workers_output}
     with ExitStack() as stack:
         stack.callback(ray.shutdown)
         try:
             if address == "local":
                 stack.enter_context(_environment(_LOCAL_ENVIRONMENT))
                 stack.enter_context(ray_internals.starting_privately())
-                ray.init(address, include_dashboard=False, **options, **_local_resources(cluster))
+                ray.init(
+                    address, include_dashboard=False, logging_level=logging.ERROR, **_local_resources(cluster)
+                )
             else:
-                ray.init(address, **options)
+                ray.init(address, logging_level=logging.ERROR)
         except Exception as error:
             remedy = (
                 "See Ray's logs." if address == "local" else "Check RAY_ADDRESS, or unset it to train here."

@@ -43,7 +43,7 @@ class RaySite:
         self._stack, self._session, self._train, self._valid = stack, session, train, valid
         self.needs_ray_data = not all(isinstance(source, Tables) for source in [train, *valid.values()])
         self._own = stack.enter_context(runtime.connected(session.cluster))
-        stack.enter_context(ray_internals.without_scheduler_events())
+        stack.enter_context(ray_internals.without_alarms())
         session.signals.install()
 
     def place(self) -> Placement:

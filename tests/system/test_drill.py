@@ -31,6 +31,7 @@ def test_the_digits_job_passes_and_leaves_nothing_stored(tmp_path):
     calm, shaken = re.findall(r"weights ([0-9a-f]{16})", output)
     assert (status, shaken) == (0, calm)
     assert re.findall(r"(kill|freeze|drain|add) ", output) == ["kill", "add", "freeze", "add", "drain", "add"]
+    assert "raylet" not in output
     assert list((tmp_path / "runs").iterdir()) == []
 
 
