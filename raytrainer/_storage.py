@@ -4,16 +4,18 @@ import contextlib
 import os
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 import pyarrow as pa
 from pyarrow import fs as pafs
 
-from raytrainer._errors import CheckpointError, ConfigError
+from raytrainer._errors import CheckpointError, ConfigError, DamagedError
 from raytrainer._secrets import redact
 
+T = TypeVar("T")
 _RETRY_DELAYS = (0.2, 1.0, 3.0)
 
 
@@ -64,35 +66,45 @@ class Location:
         return isinstance(self.filesystem, pafs.LocalFileSystem)
 
     def exists(self) -> bool:
-        return self.filesystem.get_file_info(self.path).type != pafs.FileType.NotFound
+        return self._info().type != pafs.FileType.NotFound
 
     def size(self) -> int | None:
-        return self.filesystem.get_file_info(self.path).size
+        return self._info().size
 
     def children(self) -> list[str]:
         selector = pafs.FileSelector(self.path, allow_not_found=True)
-        return sorted(info.base_name for info in self.filesystem.get_file_info(selector))
+        return sorted(
+            info.base_name for info in self.retrying("list", lambda: self.filesystem.get_file_info(selector))
+        )
 
     def open(self) -> pa.NativeFile:
         return self.filesystem.open_input_file(self.path)
 
     def read(self) -> bytes:
-        with self.filesystem.open_input_stream(self.path, compression=None) as stream:
-            return stream.read()
+        def read_once() -> bytes:
+            with self.filesystem.open_input_stream(self.path, compression=None) as stream:
+                return stream.read()
+
+        return self.retrying("read", read_once)
 
     def write(self, content: bytes | pa.Buffer) -> None:
-        """Write the file durably, trying again where the store fails."""
-        for delay in (*_RETRY_DELAYS, None):
+        self.retrying("write", lambda: self._write_once(content))
+
+    def retrying(self, verb: str, attempt: Callable[[], T]) -> T:
+        """Try again where the store fails. A file that can't be read because it is gone is damage."""
+        delays = list(_RETRY_DELAYS)
+        while True:
             try:
-                return self._write_once(content)
+                return attempt()
             except OSError as error:
-                if delay is None or isinstance(error, PermissionError | NotADirectoryError | FileExistsError):
+                if verb == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
+                    raise DamagedError(f"{self} is missing or incomplete") from None
+                if not delays or isinstance(error, PermissionError | NotADirectoryError | FileExistsError):
                     raise CheckpointError(
-                        redact(f"Can't write {self}: {error}. ")
+                        redact(f"Can't {verb} {self}: {error}. ")
                         + "Run.storage must be a writable folder with room left. Mend it, and run the command again."
                     ) from None
-                time.sleep(delay)
-        return None
+                time.sleep(delays.pop(0))
 
     def remove(self) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -100,6 +112,9 @@ class Location:
                 self.filesystem.delete_dir(self.path)
             else:
                 self.filesystem.delete_file(self.path)
+
+    def _info(self) -> pafs.FileInfo:
+        return self.retrying("reach", lambda: self.filesystem.get_file_info(self.path))
 
     def _write_once(self, content: bytes | pa.Buffer) -> None:
         parent = self.path.rpartition("/")[0]

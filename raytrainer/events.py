@@ -53,7 +53,7 @@ class Validated(Event):
 
 @_dataclass(frozen=True, kw_only=True)
 class EpochEnded(Event):
-    """`complete` is false where the run stops or rolls back inside the epoch."""
+    """`complete` is false where the run stops inside the epoch, or rolls back to before it."""
 
     epoch: int
     metrics: _Mapping[str, float]

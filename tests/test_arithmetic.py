@@ -403,3 +403,11 @@ def test_replicas_that_drift_apart_are_caught_at_the_next_save(fit):
 
     with pytest.raises(rt.TaskError, match=r"copies of lookup\.weight differ"):
         fit(Renormed, table(), workers=2)
+
+
+def test_bitwise_mode_builds_the_task_on_one_thread_too(fit):
+    threads, before = [], torch.get_num_threads()
+    torch.set_num_threads(2)
+    fit(lambda: (threads.append(torch.get_num_threads()), Mlp())[1], table(), bitwise=True, steps=1)
+    assert (threads, torch.get_num_threads()) == ([1], 2)
+    torch.set_num_threads(before)

@@ -13,10 +13,12 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from pyarrow import fs as pafs
 
 import raytrainer as rt
 from raytrainer import _codec, _storage
 from raytrainer._checkpoint import format as checkpoint_format
+from raytrainer._checkpoint.store import RunStore
 from raytrainer._driver import reminder
 from raytrainer._driver.triggers import Trigger
 from support.plain import assert_matches_plain, assert_same_run, interrupted, plain_loop, weights
@@ -289,3 +291,32 @@ def test_a_store_that_hangs_is_not_waited_for_in_silence(fit, monkeypatch, caplo
     monkeypatch.setattr(reminder, "_FIRST_SECONDS", 0)
     monkeypatch.setattr(_storage.Location, "write", held_back)
     assert fit(Mlp, table(), steps=1).checkpoint
+
+
+def test_a_checkpoint_that_another_driver_was_still_writing_counts_once_it_is_committed(fit):
+    manifest = Path(fit(Mlp, table(), name="run").checkpoint, "manifest.json")
+    store, content = RunStore(_storage.Location.parse(fit.storage / "run")), manifest.read_bytes()
+    manifest.write_bytes(content[:100])
+    assert store.newest().manifest["step"] == 5
+    manifest.write_bytes(content)
+    assert store.newest().manifest["step"] == 10
+
+
+def test_a_store_whose_every_other_listing_or_read_fails_loses_nothing(fit, monkeypatch):
+    def flaky(method):
+        fails = threading.local()
+
+        def call(*args, **kwargs):
+            fails.now = not getattr(fails, "now", False)
+            if fails.now:
+                raise OSError("503 Slow Down")
+            return method(*args, **kwargs)
+
+        return call
+
+    monkeypatch.setattr(_storage, "_RETRY_DELAYS", (0, 0, 0))
+    for name in ("get_file_info_selector", "open_input_stream"):
+        monkeypatch.setattr(pafs.FSSpecHandler, name, flaky(getattr(pafs.FSSpecHandler, name)))
+    run = partial(fit, Mlp, table(), name="run", storage="memory://flaky")
+    interrupted(run, 7)
+    assert_matches_plain(run(), Mlp, plain_loop(Mlp, table()))

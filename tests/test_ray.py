@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -15,6 +16,7 @@ import ray.train
 
 import raytrainer as rt
 from raytrainer._cluster import ray_internals
+from raytrainer._driver import recovery
 from support.plain import assert_matches_plain, assert_same_run, curve, interrupted, plain_loop
 from support.pool import split_settings
 from support.processes import is_running, wait_until
@@ -178,3 +180,16 @@ def test_storage_that_a_node_cannot_see_is_refused_naming_the_node(fit):
 
 def test_a_plain_cluster_has_no_autoscaler_and_no_draining_nodes():
     assert (ray_internals.autoscaler_limits(), ray_internals.draining_nodes()) == ({}, set())
+
+
+def test_a_newer_driver_gets_the_workers_that_the_older_one_holds(fit, tmp_path, monkeypatch):
+    """The older driver runs on a thread, so that both use this Ray."""
+    monkeypatch.setattr(recovery, "_TAKEOVER_SECONDS", 0)
+    run = partial(fit, Mlp, table(), workers=1, resources={"CPU": 2}, name="run", checkpoint_every=10**6)
+    training = threading.Event()
+    with ThreadPoolExecutor() as threads:
+        older = threads.submit(run, steps=10**9, callbacks=[lambda event: training.set()])
+        assert training.wait(120)
+        assert run(steps=3).steps == 3
+        with pytest.raises(rt.CheckpointError, match="A newer driver has taken over"):
+            older.result()

@@ -7,10 +7,17 @@ import pytest
 import torch
 
 import raytrainer as rt
+from raytrainer._cluster.member import Member
+from raytrainer._cluster.roster import WatchedTime
+from raytrainer._cluster.stall import StallWatch
 from raytrainer._driver import pacing
 from raytrainer._driver.snapshots import Seat, choose_keepers
+from raytrainer._driver.worker import Heartbeat
+from raytrainer._engine.group import Group, Rendezvous
+from raytrainer._errors import PeerLostError
 from support.plain import assert_same_run
 from support.pool import Fault
+from support.processes import free_port
 from support.tasks import Noisy, table
 
 
@@ -104,3 +111,38 @@ def test_a_second_copy_goes_to_another_node_and_never_to_a_worker_that_leaves():
     assert choose_keepers([Seat("a"), Seat("a"), Seat("b"), Seat("b")]) == [2, 3, 0, 1]
     assert choose_keepers([Seat("a"), Seat("a"), Seat("a")]) == [1, 2, 0]
     assert choose_keepers([Seat("a"), Seat("b", leaving=True)]) == [None, 0]
+
+
+def test_a_planned_resize_shows_callbacks_the_same_epochs(run):
+    def epoch_events(**settings):
+        events = []
+        run(callbacks=[events.append], **settings)
+        return [(type(event), event.step) for event in events if type(event).__name__.startswith("Epoch")]
+
+    assert epoch_events(workers=(1, 3), faults=[Fault(5, "drain", (0,))]) == epoch_events()
+
+
+def test_a_rendezvous_that_was_called_off_is_not_waited_for():
+    with pytest.raises(PeerLostError, match="refused"):
+        Group.connect(Rendezvous("127.0.0.1", free_port(), 1, 0, 2), "127.0.0.1", torch.device("cpu"))
+
+
+def stalled(seconds, *waits):
+    clock = WatchedTime()
+    members = [Member(None, last_beat=Heartbeat(7, what)) for what in waits]
+    watch = StallWatch(clock, rt.Cluster(hang_timeout=10, wait_timeout=900))
+    watch.is_deadlock(members, members)
+    clock.now += seconds
+    return watch.is_deadlock(members, members)
+
+
+def test_only_workers_that_all_wait_for_each_other_are_regrouped(caplog):
+    assert [stalled(49, "peers", "peers"), stalled(51, "peers", "peers"), stalled(51, "peers", None)] == [
+        False,
+        True,
+        False,
+    ]
+    assert not stalled(800, "peers", "data")
+    assert "waited 800 s for a block of data" in caplog.text
+    with pytest.raises(rt.ClusterError, match="needs a free CPU"):
+        stalled(901, "peers", "data")

@@ -10,7 +10,7 @@ from sklearn import metrics
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import raytrainer as rt
-from support.plain import curve, interrupted, tensors, weights
+from support.plain import assert_same_run, curve, interrupted, tensors, weights
 from support.tasks import Mlp, table
 
 
@@ -151,3 +151,26 @@ def test_a_clock_may_not_steer_training(fit):
     task = partial(Mlp, schedule=lambda optimizer, _: ReduceLROnPlateau(optimizer))
     with pytest.raises(rt.ConfigError, match="Count in steps or epochs"):
         fit(task, table(), table(3), validate_every="5m")
+
+
+def test_a_subclass_of_the_plateau_scheduler_follows_validation_too(fit):
+    class Mine(ReduceLROnPlateau):
+        pass
+
+    task = partial(Scripted, [1.0] * 3, schedule=lambda optimizer, _: Mine(optimizer, patience=0))
+    result = fit(task, table(), table(3), steps=3, validate_every=1, monitor="valid/score")
+    assert curve(result, "train/lr") == pytest.approx([0.1, 0.1, 0.01])
+
+
+def test_in_bitwise_mode_metrics_that_add_floats_are_identical_too(fit):
+    class Regressed(Scored):
+        def compute_loss(self, batch):
+            return super().compute_loss(batch) | {"mse": (self.net(batch["x"])[:, 0], batch["x"][:, 1])}
+
+        def configure_metrics(self):
+            return super().configure_metrics() | {"mse": torchmetrics.MeanSquaredError()}
+
+    torch.set_default_dtype(torch.float32)
+    run = partial(fit, Regressed, table(100), table(101, seed=1), bitwise=True)
+    interrupted(run, 4, workers=3, name="run")
+    assert_same_run(run(workers=4, name="run"), run(workers=0), Regressed, tolerance=0)

@@ -1,9 +1,9 @@
 """One checkpoint: a file for each worker, the history, and a manifest that commits them."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,7 +14,6 @@ import xxhash
 
 from raytrainer._checkpoint.parts import Extent, Header, Parts, header_of
 from raytrainer._errors import CheckpointError, DamagedError
-from raytrainer._secrets import redact
 from raytrainer._storage import Location
 
 FORMAT_VERSION = 1
@@ -78,7 +77,7 @@ class Checkpoint:
     @classmethod
     def open(cls, folder: Location) -> Self:
         try:
-            body = json.loads(_read(folder / MANIFEST))
+            body = json.loads((folder / MANIFEST).read())
             stated, version = body.pop("checksum"), int(body["version"])
         except (AttributeError, KeyError, TypeError, ValueError):
             raise DamagedError(f"{folder / MANIFEST} is cut short or garbled") from None
@@ -113,11 +112,14 @@ class Checkpoint:
         return Parts([header.tobytes() for header in headers], self._read_extents)
 
     def _small_file(self, name: str) -> bytes:
-        content = _read(self.folder / name)
+        content = (self.folder / name).read()
         _verify(checksum(content), self.manifest["files"][name], self.folder / name)
         return content
 
     def _read_extents(self, extents: Sequence[Extent]) -> list[np.ndarray]:
+        return self.folder.retrying("read", lambda: self._read_extents_once(extents))
+
+    def _read_extents_once(self, extents: Sequence[Extent]) -> list[np.ndarray]:
         parts = self.manifest["parts"]
 
         def read(extent: Extent) -> np.ndarray:
@@ -132,31 +134,13 @@ class Checkpoint:
                 _verify(checksum(content), stated, self.folder / part["name"])
             return content.copy()
 
-        with _reading(self.folder), ExitStack() as stack:
+        with ExitStack() as stack:
             files = {
                 index: stack.enter_context((self.folder / parts[index]["name"]).open())
                 for index in {extent.part for extent in extents}
             }
             with ThreadPoolExecutor(_PARALLEL_READS) as pool:
                 return list(pool.map(read, extents))
-
-
-@contextmanager
-def _reading(location: Location) -> Iterator[None]:
-    """A store that fails is no reason to pass a checkpoint over, but a file that is gone is."""
-    try:
-        yield
-    except (FileNotFoundError, NotADirectoryError):
-        raise DamagedError(f"{location} is missing or incomplete") from None
-    except OSError as error:
-        raise CheckpointError(
-            redact(f"Can't read {location}: {error}. Check the storage and try again.")
-        ) from None
-
-
-def _read(file: Location) -> bytes:
-    with _reading(file):
-        return file.read()
 
 
 def _verify(found: str, stated: str, file: Location) -> None:

@@ -57,11 +57,12 @@ class RunStore:
         self._committed = folder / "committed"
         self._attempt = _Attempt(0, "")
         self._saves = 0
-        self._passed_over: dict[str, str] = {}
+        self._passed_over: set[str] = set()
+        self._reasons: dict[str, str] = {}
 
     def names(self) -> list[str]:
         """All checkpoint folders, whole or not, newest first."""
-        found = filter(None, map(_CHECKPOINT.fullmatch, self._list(self._checkpoints)))
+        found = filter(None, map(_CHECKPOINT.fullmatch, self._checkpoints.children()))
         return [match[0] for match in sorted(found, key=lambda m: (_attempt_of(m), int(m[3])), reverse=True)]
 
     def locate(self, name: str) -> Location:
@@ -69,14 +70,13 @@ class RunStore:
 
     def newest(self) -> Checkpoint | None:
         """The newest checkpoint not known to be damaged, or None if the run has never committed one."""
-        for name in self.names():
-            if name not in self._passed_over:
-                try:
-                    return Checkpoint.open(self.locate(name))
-                except DamagedError as damage:
-                    self.pass_over(name, damage)
+        for name in self.usable_names():
+            try:
+                return Checkpoint.open(self.locate(name))
+            except DamagedError as damage:  # not for good: another driver may be about to commit it
+                self._warn(name, damage)
         if self._committed.exists():
-            reasons = "".join(f"\n  {reason}" for reason in self._passed_over.values())
+            reasons = "".join(f"\n  {reason}" for reason in self._reasons.values())
             raise CheckpointError(
                 f"The run in {self.folder} has saved checkpoints, but none is left whole. Restore one from a "
                 f"copy, or start afresh under another Run.name.{reasons}"
@@ -87,7 +87,13 @@ class RunStore:
         return [name for name in self.names() if name not in self._passed_over]
 
     def pass_over(self, name: str, damage: DamagedError) -> None:
-        self._passed_over[name] = str(damage)
+        self._passed_over.add(name)
+        self._warn(name, damage)
+
+    def _warn(self, name: str, damage: DamagedError) -> None:
+        if name in self._reasons:
+            return
+        self._reasons[name] = str(damage)
         unfinished = not (self.locate(name) / MANIFEST).exists()
         log.warning(
             "Passing over the checkpoint %s: %s.", name, "its save never finished" if unfinished else damage
@@ -99,6 +105,9 @@ class RunStore:
         self._attempt = _Attempt(max(earlier).generation + 1 if earlier else 1, uuid.uuid4().hex[:8])
         (self._attempts / str(self._attempt)).write(b"")
         return min([*earlier, self._attempt]).token
+
+    def was_claimed(self) -> bool:
+        return bool(self._all_attempts())
 
     def check_claim(self) -> None:
         if self._attempt.generation and any(attempt > self._attempt for attempt in self._all_attempts()):
@@ -133,20 +142,10 @@ class RunStore:
         try:
             yield
         finally:
-            with suppress(OSError):
+            with suppress(OSError, CheckpointError):
                 self.probe.remove()
                 if not self.folder.children():  # the run was refused before it began
                     self.folder.remove()
 
     def _all_attempts(self) -> list[_Attempt]:
-        return [_attempt_of(match) for match in map(_ATTEMPT.fullmatch, self._list(self._attempts)) if match]
-
-    def _list(self, folder: Location) -> list[str]:
-        try:
-            return folder.children()
-        except OSError as error:
-            raise CheckpointError(
-                redact(
-                    f"Can't list {folder}: {error}. Run.storage must be a folder that you can read and write."
-                )
-            ) from None
+        return [_attempt_of(match) for match in map(_ATTEMPT.fullmatch, self._attempts.children()) if match]

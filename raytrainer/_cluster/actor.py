@@ -15,7 +15,7 @@ import torch
 from raytrainer._checkpoint.format import Receipt
 from raytrainer._checkpoint.store import check_shared
 from raytrainer._driver.blame import blaming
-from raytrainer._driver.worker import Pulse, Worker
+from raytrainer._driver.worker import Heartbeat, Pulse, Worker
 from raytrainer._engine.device import Numerics, choose_device
 from raytrainer._errors import Error, PeerLostError, TaskError
 from raytrainer._settings import Plan
@@ -73,8 +73,8 @@ class WorkerActor:
         return self._as_value(self._started().receipt.result)
 
     @ray.method(concurrency_group="control")
-    def heartbeat(self) -> int:
-        return self._started().laps()
+    def heartbeat(self) -> Heartbeat:
+        return self._worker.heartbeat() if self._worker else Heartbeat()
 
     @ray.method(concurrency_group="control")
     def pulse(self) -> Pulse:

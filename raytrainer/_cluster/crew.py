@@ -1,28 +1,25 @@
 """The group of actors that trains: forming it, calling it, and freeing its survivors when it breaks."""
 
-import logging
 import time
 from collections.abc import Callable
 from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import ray
-from ray.exceptions import RayError
 
 from raytrainer._checkpoint.format import Receipt
 from raytrainer._cluster.member import Member, MemberLostError, finished
 from raytrainer._cluster.placement import Placement
 from raytrainer._cluster.roster import Roster
+from raytrainer._cluster.stall import StallWatch
 from raytrainer._data.feed import View
 from raytrainer._driver.snapshots import Seat
 from raytrainer._driver.worker import Pulse, Span, Worker
 from raytrainer._engine.backends import serve_store
 from raytrainer._engine.group import Rendezvous
 from raytrainer._engine.profile import Profile
-from raytrainer._errors import ClusterError, DamagedError, PeerLostError, WorkersLostError
+from raytrainer._errors import DamagedError, PeerLostError, WorkersLostError
 from raytrainer._settings import Cluster
 from raytrainer._storage import Location
-
-log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -30,14 +27,12 @@ T = TypeVar("T")
 _TICK_SECONDS = 0.1
 # Workers that start together get ready together, and one regrouping is enough for them all.
 _GATHER_SECONDS = 1.0
-# In multiples of hang_timeout: a live worker that gets nowhere has its stack shown, and then ends the run.
-_STUCK_WARNING, _STUCK_LIMIT = 10, 60
 
 
 class RayCrew:
     def __init__(self, roster: Roster, placement: Placement, cluster: Cluster) -> None:
         self.least, self.most, self.device = placement.least, placement.most, placement.device
-        self._roster, self._hang_timeout = roster, cluster.hang_timeout
+        self._roster, self._cluster = roster, cluster
         self._group: list[Member] = []
         self._calls: dict[Any, Member] = {}
         self._store: Any = None
@@ -124,13 +119,14 @@ class RayCrew:
     def _complete(self, calls: dict[Any, Member], tick: Callable[[], None] = lambda: None) -> list[Any]:
         """Wait for the calls' results, watching the workers meanwhile."""
         self._calls, results = dict(calls), {}
-        stall = _Stall(self._roster)
+        stall = StallWatch(self._roster.time, self._cluster)
         while self._calls:
             for ref in finished(list(self._calls), _TICK_SECONDS):
                 results[ref] = self._fetch(self._calls.pop(ref), ref)
             self.watch()
             tick()
-            self._check_progress(stall)
+            if stall.is_deadlock(self._group, list(self._calls.values())):
+                self._break({}, "the workers are alive, but can't reach each other")
         return [results[ref] for ref in calls]
 
     def _fetch(self, member: Member, ref: Any) -> Any:
@@ -157,7 +153,7 @@ class RayCrew:
             member.kill()
         busy, self._calls = self._calls, {}
         busy |= {member.actor.leave.remote(): member for member in self._group if not member.gone}
-        deadline = self._roster.time.now + 2 * self._hang_timeout
+        deadline = self._roster.time.now + 2 * self._cluster.hang_timeout
         while busy := {ref: member for ref, member in busy.items() if not member.gone}:
             for ref in finished(list(busy), _TICK_SECONDS):
                 member = busy.pop(ref)
@@ -172,38 +168,3 @@ class RayCrew:
             for member in busy.values() if self._roster.time.now > deadline else ():
                 lost.setdefault(member, f"{member} did not come free")
                 member.kill()
-
-    def _check_progress(self, stall: "_Stall") -> None:
-        seconds = stall.seconds(sum(member.laps for member in self._group) - len(self._calls))
-        if seconds > _STUCK_LIMIT * self._hang_timeout:
-            raise ClusterError(
-                f"The workers are alive, but got nowhere for {seconds:.0f} s. If a step really takes that long, "
-                f"raise Cluster.hang_timeout. They are here:\n{self._stacks()}"
-            )
-        if seconds > _STUCK_WARNING * self._hang_timeout and not stall.warned:
-            stall.warned = True
-            log.warning("The workers got nowhere for %.0f s. They are here:\n%s", seconds, self._stacks())
-
-    def _stacks(self) -> str:
-        ranks: dict[str, list[str]] = {}
-        for rank, member in enumerate(self._group):
-            try:
-                stack = ray.get(member.actor.stack.remote(), timeout=self._hang_timeout)
-            except RayError:
-                stack = "  no answer\n"
-            ranks.setdefault(stack, []).append(str(rank))
-        return "".join(f"Rank {', '.join(alike)}:\n{stack}" for stack, alike in ranks.items())
-
-
-class _Stall:
-    """How long a count has stood still."""
-
-    def __init__(self, roster: Roster) -> None:
-        self.warned = False
-        self._time, self._since = roster.time, roster.time.now
-        self._count: int | None = None
-
-    def seconds(self, count: int) -> float:
-        if count != self._count:
-            self._count, self._since = count, self._time.now
-        return self._time.now - self._since

@@ -7,6 +7,7 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayActorError
 
 from raytrainer._cluster.actor import Failure, Whereabouts
+from raytrainer._driver.worker import Heartbeat
 from raytrainer._errors import TaskError
 
 
@@ -25,7 +26,8 @@ class Member:
     heartbeat: Any = None
     asked_at: float = 0.0
     """When the last heartbeat was asked for, in watched time."""
-    laps: int = 0
+    last_beat: Heartbeat | None = None
+    """None until Ray has found it a place."""
 
     @property
     def available(self) -> bool:

@@ -21,6 +21,7 @@ from raytrainer._settings import Cluster
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 1.0
+_STARTING_SILENCE_SECONDS = 60.0  # loading a large library holds the GIL
 _DRAIN_CHECK_SECONDS = 0.25
 _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 20.0, 60.0
 
@@ -57,13 +58,14 @@ class Roster:
         """Look without waiting. Returns the members that were lost, each with the cause."""
         self.time.advance()
         lost = {}
-        done = finished([ref for member in self.members if (ref := member.starting or member.heartbeat)])
+        done = finished(
+            [ref for member in self.members for ref in (member.starting, member.heartbeat) if ref]
+        )
         for member in self.members:
             try:
                 if member.starting in done:
                     self._advance_start(member)
-                elif member.starting is None:
-                    self._listen(member, answered=member.heartbeat in done)
+                self._listen(member, answered=member.heartbeat in done)
             except MemberLostError as loss:
                 lost[member] = str(loss)
         for member in lost:
@@ -124,11 +126,13 @@ class Roster:
         silence = self.time.now - member.asked_at
         if answered:
             ref, member.heartbeat = member.heartbeat, None
-            member.laps = member.fetch(ref)
+            member.last_beat = member.fetch(ref)
         elif member.heartbeat is None and silence >= min(_HEARTBEAT_SECONDS, self._cluster.hang_timeout / 4):
             member.heartbeat, member.asked_at = member.actor.heartbeat.remote(), self.time.now
-        elif member.heartbeat is not None and silence > self._cluster.hang_timeout:
-            raise MemberLostError(f"{member} sent no heartbeat for {self._cluster.hang_timeout:g} s")
+        elif member.heartbeat is not None and member.last_beat is not None:
+            limit = max(self._cluster.hang_timeout, _STARTING_SILENCE_SECONDS if member.starting else 0)
+            if silence > limit:
+                raise MemberLostError(f"{member} sent no heartbeat for {limit:g} s")
 
     def _check_drains(self) -> None:
         if self.time.now - self._drains_checked >= _DRAIN_CHECK_SECONDS:

@@ -61,9 +61,11 @@ class Books:
         return Bookmark(self.progress.step, _codec.dumps(state, "driver"), self.history.table())
 
     def return_to(self, bookmark: Bookmark) -> None:
-        self.close_epoch(complete=False)
         state = _codec.loads(bookmark.state)
-        self.progress, self.history = Progress(**state["progress"]), History(bookmark.history)
+        progress = Progress(**state["progress"])
+        if not progress.position or progress.epoch != self._open_epoch:
+            self.close_epoch(complete=False)
+        self.progress, self.history = progress, History(bookmark.history)
         self.callbacks.load(state["callbacks"])
 
     def emit(self, event: events.Event) -> None:

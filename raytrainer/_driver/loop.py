@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 _STEPS_BEFORE_PROFILE, _PROFILED_STEPS = 2, 5
 
 
-class _SignalWhileWaiting(Exception):
-    pass
+class _StopWaiting(Exception):
+    """A signal or a resize has come up while the driver waited for data."""
 
 
 class Driver:
@@ -37,10 +37,8 @@ class Driver:
         self._total_steps = total_steps(train.rows, session.plan)
         self._regrouper = Regrouper(session, crew, self._total_steps, train.head(crew.watch))
         self._validator = Validator(session, crew, valid)
-        self._log_every, self._validate_every = (
-            Trigger(run.log_every),
-            Trigger(*[run.validate_every] * bool(valid)),
-        )
+        self._log_every = Trigger(run.log_every)
+        self._validate_every = Trigger(run.validate_every) if valid else Trigger()
         self._save_every = (
             Trigger(run.checkpoint_every) if run.checkpoint_every else Trigger("1 epoch", "10m")
         )
@@ -77,14 +75,19 @@ class Driver:
                 elif self._session.signals.received:
                     self._save_and_stop()
                 else:
-                    ends_epoch = self._run_steps()
-                    self._at_boundary(ends_epoch)
+                    self._advance()
             except WorkersLostError as loss:
                 self._unsaved_best = False
                 self._regrouper.lost(loss)
-            except _SignalWhileWaiting:
-                if not self._regrouper.formed:
-                    raise StopNow from None
+
+    def _advance(self) -> None:
+        step, ends_epoch = self._progress.step, False
+        with suppress(_StopWaiting):
+            ends_epoch = self._run_steps()
+        if ends_epoch or self._progress.step > step:
+            self._at_boundary(ends_epoch)
+        if not self._is_finished():
+            self._regrouper.tend()
 
     def _at_boundary(self, ends_epoch: bool) -> None:
         if ends_epoch:
@@ -96,10 +99,8 @@ class Driver:
             self._validate_every.reset()
         if ends_epoch:
             self._books.close_epoch(complete=True)
-        if not self._is_finished():
-            if self._unsaved_best or self._save_every.is_due(step, epoch):
-                self._save()
-            self._regrouper.tend()
+        if not self._is_finished() and (self._unsaved_best or self._save_every.is_due(step, epoch)):
+            self._save()
 
     def _conclude(self) -> None:
         if not self._progress.concluded:
@@ -127,9 +128,9 @@ class Driver:
 
     def _run_steps(self) -> bool:
         """Train up to the next boundary. Returns whether the epoch's rows are used up."""
-        self._books.open_epoch()
         progress = self._progress
-        view = self._feed.view(progress.epochs, progress.position, awaiting_data(self._idle))
+        view = self._feed.view(progress.epochs, progress.position, awaiting_data(self._while_no_data))
+        self._books.open_epoch()
         if progress.position < view.stop and progress.stop_reason is None:
             self._spans += 1
             profiled = self._profile_from is not None and progress.step >= self._profile_from
@@ -194,7 +195,7 @@ class Driver:
         self._save_every.reset()
 
     def _regroup(self) -> None:
-        self._regrouper.regroup(self._stop_if_signalled)
+        self._regrouper.regroup(self._while_no_workers)
         if self._regrouper.formed and not self._started:
             self._begin()
 
@@ -229,14 +230,16 @@ class Driver:
             finally:
                 self._books.emit(events.RunEnded(step=self._progress.step, reason=reason))
 
-    def _idle(self) -> None:
+    def _while_no_data(self) -> None:
         self._crew.watch()
         self._saver.poll()
-        self._stop_if_signalled()
+        if self._session.signals.received or self._regrouper.reason_to_resize():
+            raise _StopWaiting
 
-    def _stop_if_signalled(self) -> None:
+    def _while_no_workers(self) -> None:
+        self._saver.poll()
         if self._session.signals.received:
-            raise _SignalWhileWaiting
+            raise StopNow
 
     def _tell_of_signal(self) -> None:
         if self._session.signals.received and not self._told_of_signal:

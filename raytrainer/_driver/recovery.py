@@ -5,7 +5,10 @@ planned resize and a crash differ only in where that state is found.
 """
 
 import logging
+import math
+import statistics
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -21,12 +24,15 @@ from raytrainer._driver.result import Recovery
 from raytrainer._driver.session import Session
 from raytrainer._driver.snapshots import choose_keepers, locate_parts
 from raytrainer._driver.worker import Worker
+from raytrainer._engine.description import follows_validation
 from raytrainer._errors import DamagedError, WorkersLostError
 
 log = logging.getLogger(__name__)
 
 # Besides its copy, a snapshot stops the workers and restarts their loaders.
 _PAUSE_SECONDS = 0.02
+_NEWCOMERS_PATIENCE_SECONDS = 30.0
+_TAKEOVER_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
@@ -55,20 +61,30 @@ class Regrouper:
         self._snapshots_taken = 0
         self._disruption: _Disruption | None = None
         self._workers = 0
-        self._last_step_at = time.monotonic()
-        self._seconds_per_step = 0.0
+        self._last_step_at = self._nothing_wanted_at = time.monotonic()
+        self._step_seconds: deque[float] = deque(maxlen=25)
 
     def note_step(self, seconds: float) -> None:
         self._last_step_at = time.monotonic()
-        self._seconds_per_step += (seconds - self._seconds_per_step) * (0.1 if self._seconds_per_step else 1)
+        self._step_seconds.append(seconds)
 
     def wants_pause(self) -> bool:
         """Whether `tend` has anything to do."""
-        return self._snapshot_is_due() or self._crew.wanted_change() is not None
+        return self._snapshot_is_due() or self.reason_to_resize() is not None
+
+    def reason_to_resize(self) -> str | None:
+        """A resize waits for any save under way. So newcomers wait a while first, and training goes on."""
+        cause = self._crew.wanted_change()
+        if cause is None:
+            self._nothing_wanted_at = time.monotonic()
+        overdue = time.monotonic() - self._nothing_wanted_at > _NEWCOMERS_PATIENCE_SECONDS
+        urgent = overdue or any(seat.leaving for seat in self._crew.seats)
+        return cause if urgent or not self._session.saver.busy else None
 
     def tend(self) -> None:
         """Between steps: resize if workers have come or must go, and else keep the snapshot fresh."""
-        if cause := self._crew.wanted_change():
+        self._session.saver.poll()
+        if cause := self.reason_to_resize():
             self._disrupt(cause, time.monotonic())
             self._hand_over()
             self.formed = False
@@ -87,15 +103,21 @@ class Regrouper:
         """Afterwards the group is formed, unless it had too few workers and must try again."""
         session, crew = self._session, self._crew
         # Even one survivor is worth a group, if it can bring a snapshot to safety.
-        rescuing = self._snapshot is not None and self._snapshot.bookmark.step != session.saver.saved_step
-        crew.await_workers(1 if rescuing else crew.least, idle)
+        rescuing = self._snapshot is not None and self._snapshot.bookmark.step > (
+            session.saver.saved_step or 0
+        )
+        crew.await_workers(
+            1 if rescuing else crew.least, idle if session.identity else self._taking_over(idle)
+        )
         self._form()
-        if not self._load_snapshot():
-            while not self._load_from_storage():
-                self._form()
+        loaded = self._load_snapshot()
         if len(crew.seats) < crew.least:
-            self._save_now()
+            if loaded:
+                self._save_now()
+            self._keep(None)
             return
+        while not loaded and not self._load_from_storage():
+            self._form()
         self.formed, workers_before, self._workers = True, self._workers, len(crew.seats)
         if not session.cluster.snapshots:
             self._keep(None)
@@ -103,14 +125,26 @@ class Regrouper:
             self._report(self._disruption)
         self._disruption = None
 
+    def _taking_over(self, idle: Callable[[], None]) -> Callable[[], None]:
+        """Where workers are slow to come, an older driver of this run may hold them. A claim stops it."""
+        session, due = self._session, time.monotonic() + _TAKEOVER_SECONDS
+        if start := session.origin.start():
+            session.origin.check(start, session.facts, only=("plan.", "params.", "data."))
+
+        def idle_then_claim() -> None:
+            nonlocal due
+            idle()
+            if time.monotonic() > due:
+                due = math.inf
+                if session.store.was_claimed():
+                    session.store.claim()
+
+        return idle_then_claim
+
     def _form(self) -> None:
         session = self._session
         description = self._crew.form(self._total_steps, self._head)
-        self.reads_validation = any(
-            fact.get("class") == "ReduceLROnPlateau"
-            for fact in description.values()
-            if isinstance(fact, dict)
-        )
+        self.reads_validation = follows_validation(description)
         if not session.identity:
             stops_early = any(isinstance(c, EarlyStopping) for c in session.books.callbacks.by_name.values())
             session.facts |= (
@@ -211,7 +245,9 @@ class Regrouper:
             workers_before=disruption.workers,
             workers_after=self._workers,
             steps_replayed=replayed,
-            seconds_lost=time.monotonic() - disruption.since + replayed * self._seconds_per_step,
+            seconds_lost=time.monotonic()
+            - disruption.since
+            + replayed * statistics.median(self._step_seconds or [0]),
         )
         self._last_step_at = time.monotonic()
         session.recoveries += (recovery,)

@@ -3,15 +3,17 @@
 The same class runs in a Ray actor and in the calling process.
 """
 
+import math
 import resource
 import sys
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -56,8 +58,15 @@ class Pulse:
     peak_memory: int
 
 
+@dataclass(frozen=True)
+class Heartbeat:
+    progress: int = 0
+    """Changes while the worker gets anywhere."""
+    waits_for: Literal["data", "peers"] | None = None
+
+
 class Worker:
-    """`laps`, `pulse`, `halt`, `leave` and `receipt` may be called from other threads while it works."""
+    """`heartbeat`, `pulse`, `halt`, `leave` and `receipt` may be called from other threads while it works."""
 
     def __init__(
         self,
@@ -78,6 +87,7 @@ class Worker:
         self._stopwatch = Stopwatch()
         self._reports: deque[StepReport] = deque()
         self._halted_span = -1
+        self._starved_at = -math.inf
         self._name, self._doing = "A worker", "building the task"
         self._columns: Collection[str] = ()
         self._length_unknown = False
@@ -196,9 +206,12 @@ class Worker:
     def halt(self, span: int) -> None:
         self._halted_span = span
 
-    def laps(self) -> int:
-        """Rises while the worker computes or waits for data."""
-        return self._stopwatch.laps
+    def heartbeat(self) -> Heartbeat:
+        progress, starved = (
+            self._stopwatch.laps + self._group.arrivals,
+            time.monotonic() - self._starved_at < 1,
+        )
+        return Heartbeat(progress, "peers" if self._group.waiting else "data" if starved else None)
 
     def pulse(self) -> Pulse:
         reports = [self._reports.popleft() for _ in range(len(self._reports))]
@@ -206,7 +219,7 @@ class Worker:
 
     def _build_task(self) -> Task:
         self._doing, self._engine = "building the task", None
-        return build_task(self._make_task, self._plan.seed, self._device)
+        return build_task(self._make_task, self._plan, self._device)
 
     def _layouts(self, span: Span) -> Iterator[tuple[list[range], tuple[range, ...]]]:
         """For each step: its micro-batches' positions, and each rank's share of them."""
@@ -219,7 +232,7 @@ class Worker:
     ) -> closing[Generator[Columns, None, None]]:
         def waiting() -> None:
             self._group.check_open()
-            self._stopwatch.lap("data")
+            self._starved_at = time.monotonic()
 
         def noting_columns() -> Generator[Columns, None, None]:
             for columns in self._loaders[split].read(view, spans, waiting):

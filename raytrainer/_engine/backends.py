@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 CONNECT_TIMEOUT = timedelta(seconds=60)
+_REACH_TIMEOUT = timedelta(seconds=5)
 # A slow peer is no fault: the driver notices dead and stuck workers, and knows which one it is.
 _NEVER = timedelta(days=30)
 _UNUSED_TAG = 2**31 - 1
@@ -31,8 +32,12 @@ def serve_store(host: str) -> dist.TCPStore:
 
 
 def connect_store(host: str, port: int, prefix: str) -> dist.Store:
+    """The driver closes the store to call a rendezvous off, and torch would retry its port for minutes."""
+    socket.create_connection((host, port), _REACH_TIMEOUT.total_seconds()).close()
     with _muted():
-        return dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=CONNECT_TIMEOUT))
+        store = dist.TCPStore(host, port, timeout=_REACH_TIMEOUT)
+    store.set_timeout(CONNECT_TIMEOUT)
+    return dist.PrefixStore(prefix, store)
 
 
 def connect_gloo(store: dist.Store, rank: int, size: int, address: str) -> Any:

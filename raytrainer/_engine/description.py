@@ -12,6 +12,7 @@ from raytrainer._engine.optimizer_kinds import Slot
 
 IMPLEMENTATION_CHOICES = ("fused", "foreach", "capturable")
 """Settings of a parameter group that belong to the machine, not to the run."""
+_FOLLOWS_VALIDATION = "follows_validation"
 _PROBED_STEPS = sorted({0, *(int(1.03**power) for power in range(550))})
 
 
@@ -46,7 +47,13 @@ def _describe_slot(slot: Slot, names: Mapping[int, str]) -> dict[str, Any]:
         }
     for index, scheduler in enumerate(_schedulers(slot.scheduler)):
         facts[f"{key}.scheduler{index or ''}"] = _describe_scheduler(scheduler)
+    if slot.follows_validation:
+        facts[f"{key}.scheduler"][_FOLLOWS_VALIDATION] = True
     return facts
+
+
+def follows_validation(description: Mapping[str, Any]) -> bool:
+    return any(isinstance(fact, dict) and _FOLLOWS_VALIDATION in fact for fact in description.values())
 
 
 def _schedulers(scheduler: Any) -> Iterator[Any]:

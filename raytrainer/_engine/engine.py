@@ -28,8 +28,10 @@ Columns = dict[str, np.ndarray]
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def build_task(make_task: Callable[[], Task], seed: int, device: torch.device) -> Task:
-    reseed(device, seed, "construct")
+def build_task(make_task: Callable[[], Task], plan: Plan, device: torch.device) -> Task:
+    if plan.bitwise:
+        torch.set_num_threads(1)  # kernels split their sums by thread, initializers' too
+    reseed(device, plan.seed, "construct")
     task = make_task()
     check_trainable(type(task))
     task.place(device)
@@ -58,8 +60,6 @@ class Engine:
         stopwatch: Stopwatch,
     ) -> None:
         self.task, self.plan, self.device, self.group, self.stopwatch = task, plan, device, group, stopwatch
-        if plan.bitwise:
-            torch.set_num_threads(1)  # kernels split their sums by thread
         self._materialize_lazy_modules(sample)
         self._parameters = list(task.parameters())
         self.buffers = Buffers(task)
@@ -105,6 +105,8 @@ class Engine:
                 returned, self.metric_templates, "compute_loss" if plain else "validation_step"
             )
             metrics.update("", output.metric_arguments)
+            if self.plan.bitwise:
+                metrics.set_aside()
             values = losses.to_floats(list(output.scalars.values()))
             records.append((dict(zip(output.scalars, values, strict=True)), weights))
             self.stopwatch.lap("validate")

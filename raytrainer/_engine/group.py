@@ -43,6 +43,7 @@ class Group:
         self._gloo, self._nccl = gloo, nccl
         self._frame_bytes = 512
         self._closed = False
+        self.waiting, self.arrivals = False, 0
 
     @classmethod
     def connect(cls, at: Rendezvous, address: str, device: torch.device) -> Self:
@@ -52,7 +53,7 @@ class Group:
             store = backends.connect_store(at.host, at.port, f"generation-{at.generation}")
             gloo = backends.connect_gloo(store, at.rank, at.size, address)
             nccl = backends.connect_nccl(store, at.rank, at.size) if device.type == "cuda" else None
-        except RuntimeError as error:
+        except (OSError, RuntimeError) as error:
             raise PeerLostError(f"could not connect to the other workers: {error}") from None
         return cls(at.rank, at.size, gloo, nccl)
 
@@ -87,8 +88,13 @@ class Group:
         return _guarded(self._backend(tensor).broadcast, tensor.view(torch.uint8), owner)
 
     def wait(self, works: Iterable[Work]) -> None:
-        for work in works:
-            _guarded(work.wait)
+        self.waiting = True
+        try:
+            for work in works:
+                _guarded(work.wait)
+                self.arrivals += 1
+        finally:
+            self.waiting = False
 
     def swap(self, outgoing: Iterable[Letter], incoming: Iterable[Letter]) -> None:
         """Send and fill byte buffers. Those between two workers pair up in their order."""

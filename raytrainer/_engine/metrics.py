@@ -55,7 +55,19 @@ class MetricSet:
         return self._inherited + [(key, _state_of(metric)) for key, metric in self._live.items()]
 
     def inherit(self, partials: list[tuple[tuple[str, str], Partial]]) -> None:
-        self._inherited += [(key, partial) for key, partial in partials if key[1] in self._templates]
+        """Go on counting from the first partial of each metric, so that its sums keep their order."""
+        for key, partial in partials:
+            if key in self._live:
+                self._inherited.append((key, partial))
+            elif key[1] in self._templates:
+                self._live[key] = self._fresh(key[1])
+                for path, leaf in _leaves(self._live[key]).items():
+                    for name, state in move(partial[path], self._device).items():
+                        setattr(leaf, name, state)
+
+    def set_aside(self) -> None:
+        """Keep what was counted apart, so that the merge adds the same pieces whoever counted them."""
+        self._live, self._inherited = {}, self.partials()
 
     def reset(self) -> None:
         self._live, self._inherited = {}, []

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from raytrainer import _codec
 from raytrainer._engine import losses
 from raytrainer._engine.batches import StepRows
 from raytrainer._engine.exchange import Exchange
@@ -108,8 +109,7 @@ class Step:
                 for gradient in gradients.values():
                     gradient.mul_(factor)
             engine.optimizers.update(slots, gradients)
-            for arguments in uncounted:
-                engine.train_metrics.update(prefix, arguments)
+            self._count(prefix, uncounted)
             engine.stopwatch.lap("update")
             exchange.publish_weights(agreed.used)
             source = next(rank for rank, share in enumerate(self._rows.shares) if self._first in share)
@@ -159,7 +159,7 @@ class Step:
             scalars[index] = losses.detached(output.scalars)
             engine.stopwatch.lap("forward")
             total.backward(loss, index)
-            if engine.guard.may_skip:
+            if engine.guard.may_skip or engine.plan.bitwise:
                 uncounted.append(detach(output.metric_arguments))
             else:
                 engine.train_metrics.update(prefix, output.metric_arguments)
@@ -168,6 +168,17 @@ class Step:
             engine.buffers.rewind()
             engine.stopwatch.lap("backward")
         return scalars, uncounted
+
+    def _count(self, prefix: str, micro_batches: list[dict[str, Any]]) -> None:
+        engine = self._engine
+        if engine.plan.bitwise and engine.metric_templates and engine.group.size > 1:
+            # Rank 0 counts them all, in order: sums of the workers' sums would round differently.
+            shares = engine.group.share_bytes(_codec.dumps(micro_batches, "metric arguments"))
+            micro_batches = [
+                each for share in shares if engine.group.rank == 0 for each in _codec.loads(share)
+            ]
+        for arguments in micro_batches:
+            engine.train_metrics.update(prefix, engine.to_device(arguments))
 
     def _agree(
         self, exchange: Exchange, used: set[str], gradients: Gradients, scalars: dict[int, dict[str, Scalar]]

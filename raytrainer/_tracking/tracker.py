@@ -23,7 +23,7 @@ from raytrainer._driver.history import Point
 from raytrainer._driver.reporter import Opening, Outcome, Reporter
 from raytrainer._driver.result import Recovery, Result
 from raytrainer._engine.profile import Profile
-from raytrainer._errors import DamagedError
+from raytrainer._errors import CheckpointError, DamagedError
 from raytrainer._secrets import redact
 from raytrainer._settings import Cluster
 from raytrainer._storage import Location
@@ -121,7 +121,7 @@ class Tracker(Reporter):
     def _patience(self) -> float:
         if self.run_id is None or self._failures:
             return _FLUSH_SECONDS
-        with suppress(OSError):
+        with suppress(CheckpointError):
             sizes = [
                 (folder / name).size() or 0 for folder in self._checkpoints[-1:] for name in folder.children()
             ]
@@ -135,9 +135,11 @@ class Tracker(Reporter):
             try:
                 run = run or MlflowRun(self._destination, self._folder.name, identity)
                 self.run_id = run.id
-                self._catch_up(run)
-                if status:
+                self._send(run)
+                if status:  # before the uploads, which may take long or keep failing
                     run.set_status(status)
+                self._mirror(run)
+                if status:
                     return
                 self._failures = 0
             except SupersededError:
@@ -150,12 +152,15 @@ class Tracker(Reporter):
             self._wake.wait(min(_BATCH_SECONDS * max(1, self._failures), _LONGEST_RETRY_SECONDS))
             self._wake.clear()
 
-    def _catch_up(self, run: MlflowRun) -> None:
-        self._send(run)
+    def _mirror(self, run: MlflowRun) -> None:
+        def after_a_file() -> None:
+            self._last_success = time.monotonic()
+            self._send(run)
+
         while not self._abandoned:
             kept = self._checkpoints
             try:
-                if not run.mirror(kept, lambda: self._send(run)):
+                if not run.mirror(kept, after_a_file):
                     return
             except (DamagedError, OSError):
                 if all((folder / MANIFEST).exists() for folder in kept):

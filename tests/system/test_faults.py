@@ -13,7 +13,7 @@ import torch
 
 import raytrainer as rt
 from raytrainer import _storage
-from raytrainer._cluster import crew
+from raytrainer._cluster import stall
 from support.nodes import Director, Nodes, Unhurried
 from support.plain import assert_same_run
 from support.pool import split_settings
@@ -201,7 +201,7 @@ def test_a_worker_that_is_alive_but_stuck_has_its_stack_shown(nodes, tmp_path, m
             return super().compute_loss(batch)
 
     nodes.add(cpus=2)
-    monkeypatch.setattr(crew, "_STUCK_LIMIT", 3)
+    monkeypatch.setattr(stall, "_STUCK_LIMIT", 2)
     with pytest.raises(rt.ClusterError, match=r"(?s)alive, but got nowhere.*Rank 1:.*time\.sleep\(3600"):
         rt.fit(
             partial(Stuck, tmp_path),
