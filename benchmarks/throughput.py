@@ -45,13 +45,19 @@ class Timed(rt.Task):
                 print(time.time(), file=clock)
 
 
-def ours(optimize: Literal["main", "sharded"], steps: int, scratch: Path) -> Measurement:
+def ours(
+    optimize: Literal["main", "sharded"], steps: int, scratch: Path, bitwise: bool = False
+) -> Measurement:
     with contextlib.redirect_stdout(io.StringIO()):
         result = rt.fit(
             partial(Timed, steps, scratch / "clock"),
             workload.table(steps * BATCH),
             plan=rt.Plan(
-                batch_size=BATCH, micro_batch_size=workload.ROWS_PER_WORKER, steps=steps, shuffle=False
+                batch_size=BATCH,
+                micro_batch_size=workload.ROWS_PER_WORKER,
+                steps=steps,
+                shuffle=False,
+                bitwise=bitwise,
             ),
             cluster=rt.Cluster(workers=WORKERS, optimize=optimize, device="cpu", resources={"CPU": 1}),
             run=rt.Run(storage=str(scratch), tracking_uri=f"sqlite:///{scratch.parent}/mlflow.db"),
@@ -95,10 +101,11 @@ CONTENDERS: dict[str, Callable[[int, Path], Measurement]] = {
     "DDP, fused optimizer and bucket views": partial(ddp, True),
     "raytrainer, sharded": partial(ours, "sharded"),
     "raytrainer, main": partial(ours, "main"),
+    "raytrainer, sharded, bitwise": partial(ours, "sharded", bitwise=True),
 }
 
 
-def main(steps: int = 150, repeats: int = 3) -> None:
+def main(steps: int = 70, repeats: int = 3) -> None:
     """Print each contender's median time and spread. `steps` must be a multiple of 10."""
     measured: dict[str, list[Measurement]] = {name: [] for name in CONTENDERS}
     with tempfile.TemporaryDirectory() as folder:

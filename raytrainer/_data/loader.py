@@ -65,7 +65,7 @@ class Loader:
         """Fetch blocks up to the bound, so that they are at hand if their node is lost."""
         for block in view.blocks:
             if self._held_bytes < _HELD_BYTES // 2:
-                self._load(block)
+                self._load(block).take([0])  # Arrow's first call imports for seconds
 
     def _gathers(self, view: View, spans: Iterator[range]) -> Iterator[list[Columns]]:
         starts = np.cumsum([view.first_row, *(block.rows for block in view.blocks)])

@@ -43,7 +43,7 @@ class ConsoleReporter(Reporter):
         )
         self._console = Console(highlight=False)
         self._gauge: Gauge | None = None
-        self._spinner = Spinner("dots", "Starting the workers and reading the data")
+        self._spinner = Spinner("dots", "Taking the first step")
         self._began = time.monotonic()
         self._last_shown = -_PLAIN_LINE_SECONDS
         self._live: Live | None = None
@@ -56,13 +56,8 @@ class ConsoleReporter(Reporter):
             logger.addHandler(handler)
         self.say(f"Run {self._folder.name}", "bold")
         self.say(f"  stored in {self._folder}", "dim")
-        if self._console.is_terminal and not self._console.is_dumb_terminal:
-            # In the calling process only steps redraw it, so that it never writes over a debugger's prompt.
-            ticks = self._cluster.workers != 0
-            self._live = Live(
-                console=self._console, get_renderable=self._render, transient=True, auto_refresh=ticks
-            )
-            self._live.start(refresh=True)
+        if self._cluster.workers != 0:
+            self.say("  starting the workers", "dim")
         try:
             yield
         finally:
@@ -82,6 +77,13 @@ class ConsoleReporter(Reporter):
             self.say(f"  MLflow: {self._tracking}", "dim")
         verb = f"Going on from step {opening.step:,}" if opening.step else "Training"
         self.say(f"{verb} {where} ({opening.device}{mode})")
+        if self._console.is_terminal and not self._console.is_dumb_terminal:
+            # In the calling process only steps redraw it, so that it never writes over a debugger's prompt.
+            ticks = self._cluster.workers != 0
+            self._live = Live(
+                console=self._console, get_renderable=self._render, transient=True, auto_refresh=ticks
+            )
+            self._live.start(refresh=True)
 
     def advanced(self, status: Status) -> None:
         assert self._gauge

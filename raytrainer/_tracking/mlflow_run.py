@@ -27,6 +27,7 @@ MOST_POINTS_PER_CALL = 1000
 _MOST_PARAMS_PER_CALL = 100
 _LONGEST_KEY, _LONGEST_VALUE = 250, 6000
 _CHECKPOINTS = "checkpoints"
+_AS_MODEL_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on GenAI traces
 
 
 def _import_mlflow() -> Any:
@@ -165,7 +166,7 @@ class MlflowRun:
             return experiment.experiment_id
         # An embedded store would put artifacts under the working directory.
         beside = destination.database and (destination.database.parent / "mlartifacts").as_uri()
-        return self._client.create_experiment(destination.experiment, artifact_location=beside)
+        return self._client.create_experiment(destination.experiment, beside, _AS_MODEL_TRAINING)
 
 
 def download(uri: str, destination: Destination, into: Path) -> str:
