@@ -1,11 +1,20 @@
 """What a callback may answer, and the callback that comes with raytrainer."""
 
 import math
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from raytrainer._errors import ConfigError
 from raytrainer.events import Event, Validated
+
+_FALLS = re.compile(
+    r"loss|err(or)?(\b|_)|perplexity|(\b|_)(r?mse|mae|mape|nll|kl|ppl|wer|cer|fid)(\b|_)", re.I
+)
+_RISES = re.compile(
+    r"acc|auroc|auc|f1|precision|recall|iou|dice|bleu|rouge|psnr|ssim|(\b|_)(r2|map)(\b|_)", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,16 @@ class EarlyStopping:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._best, self._validations, self._stalled = state["best"], state["validations"], state["stalled"]
+
+
+def likely_mode(key: str) -> str | None:
+    """Which way a metric's name suggests is better. Good for a warning or a display, never for a result."""
+    return "min" if _FALLS.search(key) else "max" if _RISES.search(key) else None
+
+
+def watched_by(callbacks: Iterable[Any]) -> list[tuple[str, str]]:
+    """The metric and mode of each `EarlyStopping`."""
+    return [(each._monitor, each._mode) for each in callbacks if isinstance(each, EarlyStopping)]
 
 
 def improves(value: float, best: float | None, mode: str, min_delta: float = 0.0) -> bool:

@@ -11,6 +11,7 @@ import tyro
 from rich.console import Console
 from rich.text import Text
 
+import raytrainer
 from raytrainer._errors import ConfigError, Error
 
 T = TypeVar("T")
@@ -51,8 +52,12 @@ def _errors_as_statuses() -> Iterator[None]:
     try:
         yield
     except Error as error:
-        message = Text.assemble((f"{type(error).__name__}: ", "bold red"), str(error))
+        message = Text.assemble((f"{_public_name(error)}: ", "bold red"), str(error))
         Console(stderr=True, highlight=False).print(message, soft_wrap=True)
         sys.exit(2 if isinstance(error, ConfigError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _public_name(error: Error) -> str:
+    return next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in raytrainer.__all__)

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from raytrainer._callbacks import EarlyStopping
+from raytrainer._callbacks import likely_mode, watched_by
 from raytrainer._data.steps import micro_batches
 from raytrainer._driver.facts import facts_of_validation
 from raytrainer._engine.task import Task, check_trainable
@@ -22,9 +22,10 @@ def check_arguments(make_task: Any, valid: Any, plan: Any, cluster: Any, run: An
             raise ConfigError(f"{name} is a {type(value).__name__}. Pass a raytrainer.{kind.__name__}.")
     check_make_task(make_task, to_train=True)
     check_workers(plan, cluster.workers[1] if isinstance(cluster.workers, tuple) else cluster.workers or 1)
-    stops_early = isinstance(callbacks, list | tuple) and any(isinstance(c, EarlyStopping) for c in callbacks)
-    facts_of_validation(run, stops_early)
-    if not validation_sets(valid) and (run.monitor or stops_early):
+    stoppers = watched_by(callbacks if isinstance(callbacks, list | tuple) else ())
+    _check_modes(run, stoppers)
+    facts_of_validation(run, bool(stoppers))
+    if not validation_sets(valid) and (run.monitor or stoppers):
         reader = "Run.monitor" if run.monitor else "EarlyStopping"
         raise ConfigError(
             f"{reader} follows validation, and there is none. Pass `valid` to fit, or leave it out."
@@ -80,6 +81,17 @@ def validation_sets(valid: Any) -> dict[str, Any]:
     if not all(isinstance(name, str) and name and "/" not in name for name in valid):
         raise ConfigError(f"The validation sets are named {list(valid)}. Use text without slashes.")
     return {f"valid/{name}/": data for name, data in valid.items()}
+
+
+def _check_modes(run: Run, stoppers: list[tuple[str, str]]) -> None:
+    for key, mode in stoppers:
+        if key == run.monitor and mode != run.mode:
+            raise ConfigError(
+                f"EarlyStopping has mode={mode!r} for {key}, and Run.mode is {run.mode!r}. Give both the same mode."
+            )
+    for key, mode in dict.fromkeys([(run.monitor or "valid/loss", run.mode), *stoppers]):
+        if (likely := likely_mode(key)) not in (None, mode):
+            log.warning("%s is watched with mode=%r, but its name suggests mode=%r.", key, mode, likely)
 
 
 def _even_share(plan: Plan, workers: int) -> int:

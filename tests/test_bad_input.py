@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+import torchmetrics
 
 import raytrainer as rt
 from raytrainer._cluster import runtime
@@ -128,10 +129,14 @@ def task_with(**hooks):
             {"compute_loss": lambda self, batch: batch["x"].requires_grad_().sum()},
             "gave no parameter a gradient",
         ),
-        ({"compute_loss": lambda self, batch: batch["label"]}, "the data has only these: id, x, y"),
+        ({"compute_loss": lambda self, batch: batch["label"]}, "the data has only these: .'id', 'x', 'y'"),
         (
             {"compute_loss": lambda self, batch: torch.empty(2**50)},
             "out of memory. Lower Plan.micro_batch_size",
+        ),
+        (
+            {"compute_loss": lambda self, batch: Mlp.compute_loss(self, batch).backward() or 1},
+            "called backward",
         ),
         ({"configure_optimizers": lambda self, steps: None}, "returned NoneType where an optimizer belongs"),
         ({"configure_metrics": lambda self: {"f1": len}}, "Use torchmetrics objects"),
@@ -196,3 +201,15 @@ def test_a_lazy_data_set_is_left_a_cpu_or_the_run_explains_itself():
 def test_resources_that_a_local_ray_can_never_have_are_refused_at_once():
     with pytest.raises(rt.ClusterError, match="need 2 GPU, and this machine has 0"):
         placed({"CPU": 4}, capacity={"own_cores": 2}, workers=2, device="cuda")
+
+
+def test_habits_that_silently_do_nothing_are_warned_of(fit, caplog):
+    def habitual():
+        task = Mlp()
+        task.layers, task.mean, task.listed = [torch.nn.Linear(1, 1)], torchmetrics.MeanMetric(), [task.net]
+        return task
+
+    fit(habitual, table(), workers=2)
+    layers, metric = caplog.messages
+    assert layers.startswith("The modules in layers are neither trained")
+    assert metric.startswith("The metric mean is an attribute of the task")

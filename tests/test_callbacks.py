@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 import raytrainer as rt
-from support.plain import interrupted
+from support.plain import assert_same_run, interrupted
 from support.tasks import Mlp, table
 
 
@@ -65,3 +65,14 @@ def test_a_callbacks_state_is_checkpointed(fit):
     interrupted(run, 7, callbacks=[Counting()])
     run(callbacks=[print, counting])
     assert counting.steps == tuple(range(1, 11))
+
+
+def test_a_typo_in_a_callback_at_a_validation_costs_no_step(fit):
+    def typo(event):
+        return event.metrics["val_loss"] if isinstance(event, rt.events.Validated) else None
+
+    run, events = partial(fit, Mlp, table(), table(9)), []
+    with pytest.raises(rt.TaskError, match="val_loss"):
+        run(name="run", callbacks=[typo])
+    assert_same_run(run(name="run", callbacks=[events.append]), run(), Mlp)
+    assert events[0].step == 5

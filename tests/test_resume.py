@@ -194,3 +194,16 @@ def test_a_second_ctrl_c_ends_the_run_without_saving(fit):
     with pytest.raises(KeyboardInterrupt):
         fit(Mlp, table(), callbacks=[signal_at(3, signal.SIGINT), signal_at(3, signal.SIGINT)])
     assert list(fit.storage.glob("*/checkpoints/*")) == []
+
+
+def test_initial_weights_fill_what_fits_only_on_request(fit):
+    def with_a_new_head():
+        task = Mlp(partial(torch.optim.SGD, lr=0))
+        task.net[2] = torch.nn.Linear(16, 4)
+        return task
+
+    first = fit(Mlp, table()).checkpoint
+    with pytest.raises(rt.CheckpointError, match=r"allow_changes=\['model'\]"):
+        fit(with_a_new_head, table(), initial_weights=first)
+    tuned = fit(with_a_new_head, table(), initial_weights=first, allow_changes=["model"]).checkpoint
+    assert torch.equal(weights(with_a_new_head, tuned)["net.0.weight"], weights(Mlp, first)["net.0.weight"])

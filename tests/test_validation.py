@@ -174,3 +174,15 @@ def test_in_bitwise_mode_metrics_that_add_floats_are_identical_too(fit):
     run = partial(fit, Regressed, table(100), table(101, seed=1), bitwise=True)
     interrupted(run, 4, workers=3, name="run")
     assert_same_run(run(workers=4, name="run"), run(workers=0), Regressed, tolerance=0)
+
+
+def test_modes_that_contradict_each_other_are_refused_and_unlikely_ones_warned_of(fit, caplog):
+    run = partial(fit, train=table(), valid=table(9), monitor="valid/accuracy", steps=1)
+    with pytest.raises(
+        rt.ConfigError, match="ReduceLROnPlateau has mode='min', but it is fed valid/accuracy"
+    ):
+        run(partial(Scored, schedule=lambda optimizer, _: ReduceLROnPlateau(optimizer)), mode="max")
+    with pytest.raises(rt.ConfigError, match="EarlyStopping has mode='min' for valid/accuracy"):
+        run(Scored, mode="max", callbacks=[rt.EarlyStopping("valid/accuracy")])
+    run(Scored)
+    assert caplog.messages == ["valid/accuracy is watched with mode='min', but its name suggests mode='max'."]

@@ -73,7 +73,8 @@ def _as_table(data: Any, label: str) -> pa.Table:
         return pa.Table.from_pandas(data, preserve_index=False)
     except (pa.ArrowException, ValueError) as error:
         raise DataError(
-            f"The {label} frame can't become a table: {error}. Give each column one type."
+            f"The {label} frame can't become a table: {error}. Each column needs a name of its own and one type. "
+            "Pass arrays of several dimensions as nested lists."
         ) from None
 
 

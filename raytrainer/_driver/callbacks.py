@@ -22,6 +22,7 @@ class Callbacks:
                 f"callbacks is {callbacks!r}. Pass a list of functions or objects that take an event."
             )
         seen: Counter[str] = Counter()
+        self.has_failed = False
         self.by_name: dict[str, Any] = {}
         for callback in callbacks:  # named by kind, so that adding another kind moves nobody's state
             kind = getattr(callback, "__name__", type(callback).__name__)
@@ -43,6 +44,7 @@ class Callbacks:
             else:
                 reasons += [str(answer.reason)] if isinstance(answer, Stop) else []
         if errors:
+            self.has_failed = True
             raise errors[0]
         return reasons[0] if reasons else None
 

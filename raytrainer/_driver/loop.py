@@ -1,8 +1,8 @@
 """The epoch loop. It hands out runs of steps, so it is never on a step's critical path."""
 
 import logging
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 from raytrainer import events
 from raytrainer._data.feed import Feed, View
@@ -43,7 +43,7 @@ class Driver:
             Trigger(run.checkpoint_every) if run.checkpoint_every else Trigger("1 epoch", "10m")
         )
         self._speed = Speedometer()
-        self._started = self._unsaved_best = self._told_of_signal = False
+        self._started = self._told_of_signal = False
         self._spans = 0
         self._profile_from: int | None = None
 
@@ -77,7 +77,7 @@ class Driver:
                 else:
                     self._advance()
             except WorkersLostError as loss:
-                self._unsaved_best = False
+                self._validator.unsaved_best = False
                 self._regrouper.lost(loss)
 
     def _advance(self) -> None:
@@ -85,7 +85,8 @@ class Driver:
         with suppress(_StopWaiting):
             ends_epoch = self._run_steps()
         if ends_epoch or self._progress.step > step:
-            self._at_boundary(ends_epoch)
+            with self._saving_if_a_callback_fails():
+                self._at_boundary(ends_epoch)
         if not self._is_finished():
             self._regrouper.tend()
 
@@ -95,17 +96,18 @@ class Driver:
             self._books.turn_epoch()
         step, epoch = self._progress.step, self._progress.epochs if ends_epoch else None
         if self._validate_every.is_due(step, epoch):
-            self._unsaved_best |= self._validator.validate(plateau=self._regrouper.reads_validation)
+            self._validator.validate(scheduled=True)
             self._validate_every.reset()
         if ends_epoch:
             self._books.close_epoch(complete=True)
-        if not self._is_finished() and (self._unsaved_best or self._save_every.is_due(step, epoch)):
+        if not self._is_finished() and (self._validator.unsaved_best or self._save_every.is_due(step, epoch)):
             self._save()
 
     def _conclude(self) -> None:
         if not self._progress.concluded:
             self._summarize(ends_epoch=False)
-            self._unsaved_best |= self._validator.validate(plateau=False)
+            with self._saving_if_a_callback_fails():
+                self._validator.validate(scheduled=False)
             self._books.record(self._speed.read(len(self._crew.seats), final=True))
             self._books.close_epoch(complete=False)
         if not self._progress.concluded or self._saver.saved_step is None:
@@ -190,9 +192,20 @@ class Driver:
             self._books.log_epoch(self._crew.each(Worker.train_metrics, ends_epoch)[0])
 
     def _save(self) -> None:
-        self._saver.save(self._crew, self._session.record(), best=self._unsaved_best)
-        self._unsaved_best = False
+        self._saver.save(self._crew, self._session.record(), best=self._validator.unsaved_best)
+        self._validator.unsaved_best = False
         self._save_every.reset()
+
+    @contextmanager
+    def _saving_if_a_callback_fails(self) -> Iterator[None]:
+        """A typo in a callback should not cost an epoch."""
+        try:
+            yield
+        except Error:
+            if self._books.callbacks.has_failed:
+                with suppress(Error, WorkersLostError):
+                    self._save()
+            raise
 
     def _regroup(self) -> None:
         self._regrouper.regroup(self._while_no_workers)
@@ -201,7 +214,7 @@ class Driver:
 
     def _begin(self) -> None:
         session, step, workers = self._session, self._progress.step, len(self._crew.seats)
-        self._validator.check(self._regrouper.reads_validation)
+        self._validator.check(self._regrouper.plateau_modes)
         self._started = session.signals.patient = True
         self._speed = Speedometer()
         self._profile_from = step + _STEPS_BEFORE_PROFILE if session.run.profile else None

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from raytrainer import events
-from raytrainer._callbacks import EarlyStopping
+from raytrainer._callbacks import watched_by
 from raytrainer._data.feed import View
 from raytrainer._driver.books import Bookmark
 from raytrainer._driver.crew import Crew
@@ -24,7 +24,7 @@ from raytrainer._driver.result import Recovery
 from raytrainer._driver.session import Session
 from raytrainer._driver.snapshots import choose_keepers, locate_parts
 from raytrainer._driver.worker import Worker
-from raytrainer._engine.description import follows_validation
+from raytrainer._engine.description import plateau_modes
 from raytrainer._errors import DamagedError, WorkersLostError
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class Regrouper:
     def __init__(self, session: Session, crew: Crew, total_steps: int | None, head: View) -> None:
         self.formed = False
         """Whether there is a group that holds the state which the books describe."""
-        self.reads_validation = False
+        self.plateau_modes: set[str] = set()
         self._session, self._crew, self._total_steps, self._head = session, crew, total_steps, head
         self._budget, self._pacer = FailureBudget(session.cluster.max_restarts), SnapshotPacer()
         self._snapshot: _Snapshot | None = None
@@ -144,11 +144,11 @@ class Regrouper:
     def _form(self) -> None:
         session = self._session
         description = self._crew.form(self._total_steps, self._head)
-        self.reads_validation = follows_validation(description)
+        self.plateau_modes = plateau_modes(description)
         if not session.identity:
-            stops_early = any(isinstance(c, EarlyStopping) for c in session.books.callbacks.by_name.values())
+            stoppers = watched_by(session.books.callbacks.by_name.values())
             session.facts |= (
-                facts_of_validation(session.run, self.reads_validation or stops_early) | description
+                facts_of_validation(session.run, bool(self.plateau_modes or stoppers)) | description
             )
 
     def _load_snapshot(self) -> bool:
@@ -186,7 +186,10 @@ class Regrouper:
     def _load(self, start: Start | None) -> None:
         session = self._session
         if start is None:
-            self._crew.each(Worker.start_afresh, session.origin.initial_weights())
+            exact = "model" not in session.run.allow_changes
+            traps = self._crew.each(Worker.start_afresh, session.origin.initial_weights(), exact)[0]
+            for trap in () if session.identity else traps:
+                log.warning("%s", trap)
             session.return_to(None)
             return
         changes = session.origin.check(start, session.facts)

@@ -1,5 +1,7 @@
 """Scores the validation sets, and picks out the value that steers the run."""
 
+import logging
+import math
 from collections.abc import Mapping
 
 from raytrainer import events
@@ -10,22 +12,34 @@ from raytrainer._driver.session import Session
 from raytrainer._driver.worker import Worker
 from raytrainer._errors import ConfigError
 
+log = logging.getLogger(__name__)
+
 
 class Validator:
     def __init__(self, session: Session, crew: Crew, sets: Mapping[str, View]) -> None:
         """`sets` is keyed by the prefix of each set's metrics."""
         self._session, self._crew, self._sets = session, crew, sets
+        self._plateau = False
+        self.unsaved_best = False
+        """Whether the current step is the best so far, and still to be saved."""
 
-    def check(self, plateau: bool) -> None:
-        if plateau and not self._sets:
+    def check(self, plateau_modes: set[str]) -> None:
+        run = self._session.run
+        if plateau_modes and not self._sets:
             raise ConfigError("ReduceLROnPlateau follows validation, and there is none. Pass `valid` to fit.")
+        if other := plateau_modes - {run.mode}:
+            raise ConfigError(
+                f"ReduceLROnPlateau has mode={other.pop()!r}, but it is fed {run.monitor or 'the validation loss'}, "
+                f"for which Run.mode is {run.mode!r}. Give both the same mode."
+            )
+        self._plateau = bool(plateau_modes)
 
-    def validate(self, *, plateau: bool) -> bool:
-        """Returns whether this is the best step so far. With `plateau`, the schedulers hear the value."""
+    def validate(self, *, scheduled: bool) -> None:
+        """Plateau schedulers hear only scheduled validations, so a run that grows matches a longer one."""
         books, run = self._session.books, self._session.run
-        progress = books.progress
+        progress, plateau = books.progress, self._plateau and scheduled
         if not self._sets or progress.validated_step == progress.step:
-            return False
+            return
         scores = {
             prefix + name: value
             for prefix, view in self._sets.items()
@@ -33,12 +47,13 @@ class Validator:
         }
         progress.validated_step = progress.step
         books.record(scores)
-        best, key = False, run.monitor or f"{next(iter(self._sets))}loss"
+        key = run.monitor or f"{next(iter(self._sets))}loss"
         if run.monitor or plateau or key in scores:
             value = monitored(key, scores, "Run.monitor")
-            if best := improves(value, progress.best, run.mode):
-                progress.best = value
+            if math.isnan(value):
+                log.warning("%s is NaN at step %d, so it can't pick a best checkpoint.", key, progress.step)
+            if improves(value, progress.best, run.mode):
+                progress.best, self.unsaved_best = value, True
             if plateau:
                 self._crew.each(Worker.observe, value)
         books.emit(events.Validated(step=progress.step, epoch=progress.epoch, metrics=scores))
-        return best

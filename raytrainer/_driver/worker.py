@@ -33,6 +33,7 @@ from raytrainer._engine.group import Group, Rendezvous
 from raytrainer._engine.profile import Profile, profiling
 from raytrainer._engine.step import StepReport
 from raytrainer._engine.task import Task
+from raytrainer._engine.traps import find_traps
 from raytrainer._settings import Plan
 from raytrainer._storage import Location
 
@@ -133,11 +134,13 @@ class Worker:
     def leave(self) -> None:
         self._group.close()
 
-    def start_afresh(self, initial_weights: Checkpoint | None) -> None:
+    def start_afresh(self, initial_weights: Checkpoint | None, exact: bool) -> list[str]:
+        """Returns warnings about the task."""
         self.engine.share_initial_weights()
         if initial_weights:
-            state.load_weights(self.engine.task, initial_weights.state())
+            state.load_weights(self.engine.task, initial_weights.state(), strict=exact)
         state.check_savable(self.engine)
+        return find_traps(self.engine.task, self.engine.metric_templates)
 
     def load_checkpoint(self, checkpoint: Checkpoint, changes: Collection[str]) -> None:
         self._doing = "loading a checkpoint"
@@ -248,9 +251,7 @@ class Worker:
 
     def _hint(self, error: Exception) -> str | None:
         if isinstance(error, KeyError) and self._columns:
-            return (
-                f"If that key is meant to be a column, the data has only these: {', '.join(self._columns)}."
-            )
+            return f"If that key is meant to be a column, the data has only these: {list(self._columns)}."
         if self._length_unknown and "None" in str(error):
             return (
                 "total_steps is None, since a lazy data set's length is unknown. Set Plan.steps, or pass "

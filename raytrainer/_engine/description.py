@@ -48,12 +48,14 @@ def _describe_slot(slot: Slot, names: Mapping[int, str]) -> dict[str, Any]:
     for index, scheduler in enumerate(_schedulers(slot.scheduler)):
         facts[f"{key}.scheduler{index or ''}"] = _describe_scheduler(scheduler)
     if slot.follows_validation:
-        facts[f"{key}.scheduler"][_FOLLOWS_VALIDATION] = True
+        facts[f"{key}.scheduler"][_FOLLOWS_VALIDATION] = slot.scheduler.mode
     return facts
 
 
-def follows_validation(description: Mapping[str, Any]) -> bool:
-    return any(isinstance(fact, dict) and _FOLLOWS_VALIDATION in fact for fact in description.values())
+def plateau_modes(description: Mapping[str, Any]) -> set[str]:
+    """The modes of the schedulers that follow validation."""
+    settings = [fact for fact in description.values() if isinstance(fact, dict)]
+    return {each[_FOLLOWS_VALIDATION] for each in settings if _FOLLOWS_VALIDATION in each}
 
 
 def _schedulers(scheduler: Any) -> Iterator[Any]:

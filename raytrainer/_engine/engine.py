@@ -133,6 +133,9 @@ class Engine:
         precision = self.plan.precision
         return torch.autocast(self.device.type, _AUTOCAST[precision]) if precision else nullcontext()
 
+    def has_gradients(self) -> bool:
+        return any(parameter.grad is not None for parameter in self._parameters)
+
     def clear_gradients(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None

@@ -96,7 +96,8 @@ def load_weights(task: nn.Module, saved: SavedState, strict: bool = True) -> Non
     if misfits and strict:
         listed = "".join(f"\n  {name} {misfits[name]}" for name in sorted(misfits)[:10])
         raise CheckpointError(
-            f"The checkpoint does not fit {type(task).__name__}. Build the task as it was trained.{listed}"
+            f"The checkpoint does not fit {type(task).__name__}. Build the task as it was trained, or load "
+            f"what fits into a run with Run(initial_weights=..., allow_changes=['model']).{listed}"
         )
     fitting = [name for name in stored if name not in misfits]
     values = _fetch_whole(saved, [("trainer", "module_versions"), *(("model", name) for name in fitting)])

@@ -143,7 +143,8 @@ class Step:
     ) -> tuple[dict[int, dict[str, Scalar]], list[dict[str, Any]]]:
         """Returns their scalars, and the metric arguments that must wait until the update is certain."""
         engine = self._engine
-        scalars, uncounted = {}, []
+        scalars: dict[int, dict[str, Scalar]] = {}
+        uncounted = []
         engine.clear_gradients()
         engine.buffers.begin_step()
         for index, batch in self._batches.items():
@@ -156,6 +157,10 @@ class Step:
                 returned = loss_fn(engine.to_device(batch))
             output = Output.read(returned, engine.metric_templates, getattr(loss_fn, "__name__", "loss_fn"))
             loss = losses.weighted_loss(output, self._weights[index], self._totals, engine.guard.loss_scale)
+            if not scalars and engine.has_gradients():
+                raise TaskError(
+                    "The loss function called backward(), so its gradient would count twice. Only return the loss."
+                )
             scalars[index] = losses.detached(output.scalars)
             engine.stopwatch.lap("forward")
             total.backward(loss, index)

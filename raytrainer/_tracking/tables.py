@@ -8,16 +8,11 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from raytrainer._callbacks import likely_mode
 from raytrainer._engine.profile import Profile
 from raytrainer._settings import Run
 
 _NO_SCORE = re.compile(r"^perf/|/(grad_norm|skipped_steps)$|^train/lr(/|$)")
-_FALLS = re.compile(
-    r"loss|err(or)?(\b|_)|perplexity|(\b|_)(r?mse|mae|mape|nll|kl|ppl|wer|cer|fid)(\b|_)", re.I
-)
-_RISES = re.compile(
-    r"acc|auroc|auc|f1|precision|recall|iou|dice|bleu|rouge|psnr|ssim|(\b|_)(r2|map)(\b|_)", re.I
-)
 _MOST_LAYERS = 40
 
 
@@ -52,7 +47,7 @@ def _direction(key: str, run: Run) -> str | None:
     name = key.rpartition("/")[2]
     if run.monitor and name == run.monitor.rpartition("/")[2]:
         return run.mode
-    return "min" if _FALLS.search(key) else "max" if _RISES.search(key) else None
+    return likely_mode(key)
 
 
 def _table(first: str, *others: str) -> Table:
