@@ -52,7 +52,8 @@ class StepLog:
                 {line.pid for line in self.since(now - age) if line.time < now - age + 2}
                 for age in (2, STEADY_SECONDS)
             ]
-            return pids[0] if len(pids[0]) == count and pids[0] == pids[1] else None
+            alive = all(map(psutil.pid_exists, pids[0]))
+            return pids[0] if len(pids[0]) == count and pids[0] == pids[1] and alive else None
 
         return [psutil.Process(pid) for pid in sorted(wait_until(steady, f"{count} workers", 300))]
 

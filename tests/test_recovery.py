@@ -100,10 +100,13 @@ def test_failures_without_progress_are_bounded(run):
 def test_snapshots_are_spaced_to_cost_3_percent_of_the_time():
     now = [0.0]
     pacer = pacing.SnapshotPacer(lambda: now[0])
+    pacer.charge(5)
+    now[0] = 1
+    assert pacer.is_due()
     pacer.charge(0.3)
-    now[0] = 9.69
+    now[0] = 10.69
     assert not pacer.is_due()
-    now[0] = 9.71
+    now[0] = 10.71
     assert pacer.is_due()
 
 

@@ -15,13 +15,16 @@ class SnapshotPacer:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._due = clock() + _LEAST_SECONDS_APART
+        self._warm = False
+        """The first snapshot falls among the start's imports, so its time says nothing of the next."""
 
     def is_due(self) -> bool:
         return self._clock() >= self._due
 
     def charge(self, seconds: float) -> None:
         """A snapshot has just held training up for this long."""
-        self._due = self._clock() + max(_LEAST_SECONDS_APART, seconds * (1 / _SHARE_OF_TIME - 1))
+        earned = seconds * (1 / _SHARE_OF_TIME - 1) if self._warm else 0
+        self._due, self._warm = self._clock() + max(_LEAST_SECONDS_APART, earned), True
 
 
 class FailureBudget:
