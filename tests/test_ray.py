@@ -115,6 +115,10 @@ def test_a_stream_longer_than_its_window_has_one_order_however_it_is_cut(fit):
     assert np.mean(first[:25]) == np.mean(first[25:50]) == pytest.approx(149.5)
     assert first[:25] != first[25:50]
 
+    settings["name"] = "resumed"
+    interrupted(fit, 41, Summing, ray.data.range(300), **settings)
+    assert means(blocks=7) == first
+
 
 def test_an_endless_pipeline_is_stopped_when_the_plan_ends(fit):
     lazy = ray.data.range(10**7, override_num_blocks=1000).map_batches(

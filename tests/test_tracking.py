@@ -1,6 +1,8 @@
 """One MLflow run for each run name, with one value for each key and step."""
 
+import json
 import shlex
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import raytrainer as rt
 from raytrainer._secrets import redact_param
 from support.mlflow import artifact_names, assert_mirrors, only_run
 from support.plain import interrupted, weights
+from support.pool import Fault
 from support.processes import wait_until
 from support.tasks import Mlp, Noisy, table
 
@@ -144,3 +147,11 @@ def test_the_environment_names_the_store_and_the_experiment(fit, uri, monkeypatc
 )
 def test_secrets_are_hidden_and_other_params_are_not(name, value, stored):
     assert redact_param(name, value) == stored
+
+
+def test_a_recovery_is_recorded_with_the_worker_count_and_the_useful_share(tracked, the_run, uri):
+    result = tracked(Mlp, table(), workers=(1, 2), bitwise=True, faults=[Fault(6, "kill", (0,))])
+    data = the_run().data
+    assert json.loads(data.tags["raytrainer.recovery.1"]) == asdict(result.recoveries[0])
+    assert (data.metrics["perf/workers"], 0 < data.metrics["perf/useful_share"] < 1) == (1, True)
+    assert_mirrors(MlflowClient(uri), result)

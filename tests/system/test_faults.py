@@ -208,3 +208,27 @@ def test_a_worker_that_is_alive_but_stuck_has_its_stack_shown(nodes, tmp_path, m
             TRAIN,
             **split_settings(tmp_path / "runs", {"workers": 2, "hang_timeout": 8}),
         )
+
+
+def test_a_full_disk_ends_the_run_and_a_damaged_checkpoint_is_passed_over(
+    nodes, tmp_path, monkeypatch, caplog
+):
+    nodes.add(), nodes.add()
+
+    def script(run):
+        yield lambda event: isinstance(event, rt.events.CheckpointSaved) and event.step >= 10
+        run.workers[1].rlimit(psutil.RLIMIT_FSIZE, (100, 100))
+
+    def fit(callbacks=(), **settings):
+        settings = split_settings(tmp_path / "runs", {"bitwise": True, "epochs": 1, **settings})
+        return rt.fit(task, TRAIN, VALID, callbacks=callbacks, **settings)
+
+    task = partial(Unhurried, tmp_path)
+    with pytest.raises(rt.CheckpointError, match=r"Can't write .*part-00001.*File too large"):
+        fit([Director(script, tmp_path, monkeypatch)], workers=2, name="run", checkpoint_every=5)
+    _, newest = sorted(manifest.parent for manifest in tmp_path.glob("runs/run/checkpoints/*/manifest.json"))
+    content = bytearray((newest / "part-00000.safetensors").read_bytes())
+    content[-1] ^= 1
+    (newest / "part-00000.safetensors").write_bytes(content)
+    assert_same_run(fit(workers=2, name="run", optimize="main"), fit(), task, tolerance=0)
+    assert f"Passing over the checkpoint {newest.name}" in caplog.text

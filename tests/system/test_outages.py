@@ -14,7 +14,7 @@ from mlflow import MlflowClient
 import raytrainer as rt
 from raytrainer._tracking import tracker
 from support.mlflow import artifact_names, assert_mirrors, only_run
-from support.nodes import Unhurried
+from support.nodes import Nodes, Unhurried
 from support.plain import assert_same_run, interrupted
 from support.pool import split_settings
 from support.processes import ROOT, Child, free_port, program, wait_until
@@ -24,7 +24,7 @@ JOB = """
 import sys
 from functools import partial
 import raytrainer as rt
-from support.nodes import Unhurried
+from support.nodes import Nodes, Unhurried
 from support.pool import split_settings
 from support.tasks import table
 
@@ -123,7 +123,9 @@ def test_a_server_that_is_down_at_launch_is_caught_up_after_a_restart(fit, serve
     assert_mirrors(MlflowClient(server.uri), result)
 
 
-def test_a_killed_cluster_and_then_a_superseded_driver_leave_the_uninterrupted_run(fit, server, tmp_path):
+def test_a_killed_cluster_and_then_a_superseded_driver_leave_the_uninterrupted_run(
+    fit, server, tmp_path, monkeypatch
+):
     def start_job():
         return Child([sys.executable, "-u", "-c", JOB, tmp_path, server.uri], tmp_path / "log", cwd=ROOT)
 
@@ -133,7 +135,8 @@ def test_a_killed_cluster_and_then_a_superseded_driver_leave_the_uninterrupted_r
         return len(client.get_metric_history(runs[0].info.run_id, "train/loss")) if runs else 0
 
     client, task = MlflowClient(server.uri), partial(Unhurried, tmp_path)
-    with start_job():  # killed with all of its Ray, some way past a checkpoint
+    with monkeypatch.context() as patch, Nodes(patch) as nodes, start_job():  # all killed, past a checkpoint
+        nodes.add(), nodes.add()
         wait_until(lambda: logged_steps() > 30, "steps to be logged")
     with start_job() as older:
         older.wait_for("Going on from step")
