@@ -14,6 +14,7 @@ import torch
 
 from raytrainer._checkpoint.format import Receipt
 from raytrainer._checkpoint.store import check_shared
+from raytrainer._cluster.allocator import keep_freed_memory
 from raytrainer._driver.blame import blaming
 from raytrainer._driver.worker import Heartbeat, Pulse, Worker
 from raytrainer._engine.device import Numerics, choose_device
@@ -104,6 +105,7 @@ class WorkerActor:
         sys.path += [path for path in recipe.import_paths if path not in sys.path and os.path.isdir(path)]
         with blaming(lambda: f"The worker on {address}, importing the task,"):
             make_task = ray.cloudpickle.loads(recipe.pickled_task)
+        keep_freed_memory()
         recipe.numerics.adopt()
         torch.set_num_threads(recipe.threads)
         device = choose_device(recipe.device)

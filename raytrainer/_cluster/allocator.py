@@ -1,0 +1,17 @@
+"""Keeps freed memory in a worker's process, where the next step finds it mapped."""
+
+import ctypes
+import platform
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each step's gradients to the kernel, and the next step pays a fault for every page."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # its upper limit
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        mallopt(
+            _M_TOP_PAD, 64 << 20
+        )  # a thread's heaps are this large, and are unmapped unless it is as much
