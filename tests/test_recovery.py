@@ -89,6 +89,7 @@ def test_below_the_minimum_the_survivors_save_before_they_wait(run):
 
 
 def test_failures_without_progress_are_bounded(run):
+    run = partial(run, validate_every=100, checkpoint_every=100)  # no background save shifts the calls
     with pytest.raises(rt.ClusterError, match="makes 3 in a row without progress"):
         run(workers=2, max_restarts=2, faults=[Fault(call, "kill", (0,)) for call in (9, 11, 13)])
     assert (
