@@ -1,4 +1,5 @@
 import os
+import secrets
 import shutil
 import tempfile
 from pathlib import Path
@@ -19,6 +20,8 @@ def pytest_configure(config):
     os.environ.update(
         HOME=scratch,
         RAY_TMPDIR=scratch,
+        RAY_AUTH_MODE="token",
+        RAY_AUTH_TOKEN=secrets.token_hex(),  # one for all clusters: a process reads it only once
         RAY_USAGE_STATS_ENABLED="0",
         RAY_USAGE_STATS_REPORT_URL="disabled:",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",

@@ -1,6 +1,7 @@
 """A Ray cluster of real `ray start` nodes on this machine, and a run whose workers a test can strike."""
 
 import os
+import secrets
 import tempfile
 import time
 from pathlib import Path
@@ -22,12 +23,9 @@ class Nodes:
     def __init__(self, monkeypatch, host=LOOPBACK):
         self.address = f"{host}:{free_port()}"
         self._children = []
-        for name, value in {
-            "AUTH_MODE": "token",
-            "AUTH_TOKEN": "for the tests",
-            "ADDRESS": self.address,
-        }.items():
-            monkeypatch.setenv(f"RAY_{name}", value)
+        monkeypatch.setenv("RAY_ADDRESS", self.address)
+        monkeypatch.setenv("RAY_AUTH_MODE", "token")
+        monkeypatch.setenv("RAY_AUTH_TOKEN", os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex())
         options = [
             "--head",
             f"--port={self.address.partition(':')[2]}",

@@ -16,7 +16,8 @@ def job(tmp_path):
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     (tmp_path / "cwd").mkdir()
     env = os.environ | {"HOME": str(tmp_path), "PYTHONUNBUFFERED": "1"}
-    del env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # a local run must keep to loopback by itself
+    for name in ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN"):
+        del env[name]  # a local run must keep to loopback, and make its token, by itself
 
     def start(*flags):
         command = [sys.executable, ROOT / "jobs" / "digits.py", *flags]
