@@ -20,10 +20,11 @@ from raytrainer._errors import (
 from raytrainer._settings import Cluster, Plan, Run
 
 if TYPE_CHECKING:
-    from raytrainer._api import fit, load
+    from raytrainer._api import fit
     from raytrainer._cli import launch
     from raytrainer._driver.result import Result
     from raytrainer._engine.task import Task
+    from raytrainer._inference import evaluate, load, predict
 
 __all__ = [
     "CheckpointError",
@@ -40,14 +41,24 @@ __all__ = [
     "Stop",
     "Task",
     "TaskError",
+    "evaluate",
     "events",
     "fit",
     "launch",
     "load",
+    "predict",
 ]
 
 # Imported on first use, so that a Ray task that only reads data never pays for torch.
-_HEAVY = {"fit": "_api", "load": "_api", "launch": "_cli", "Result": "_driver.result", "Task": "_engine.task"}
+_HEAVY = {
+    "fit": "_api",
+    "load": "_inference",
+    "evaluate": "_inference",
+    "predict": "_inference",
+    "launch": "_cli",
+    "Result": "_driver.result",
+    "Task": "_engine.task",
+}
 
 if not TYPE_CHECKING:
 

@@ -1,6 +1,7 @@
 """Command lines: a job's, made from its `main`, and the `raytrainer` command."""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,23 +29,53 @@ def launch(main: Callable[..., T]) -> T:
 
 
 def main() -> None:
-    # argparse, since all that follows the job file belongs to the job.
-    parser = argparse.ArgumentParser(prog="raytrainer")
-    command = parser.add_subparsers(dest="command", required=True).add_parser(
-        "drill",
-        help="check that a job keeps its result when its workers fail",
-        description="Run a job in bitwise mode, calmly and then while killing, freezing, draining and adding "
-        "its workers. The exit status is 0 if both runs end in the same weights, and 1 if not.",
-    )
-    command.add_argument("--faults", type=int, default=3, help="workers to strike (default: 3)")
-    command.add_argument("--seed", type=int, default=0, help="seeds the schedule of faults (default: 0)")
-    command.add_argument("job", type=Path, help="a Python file that calls raytrainer.fit")
-    command.add_argument("flags", nargs=argparse.REMAINDER, help="the job's own flags")
-    arguments = parser.parse_args()
-    with _errors_as_statuses():
-        from raytrainer._drill import drill
+    arguments = vars(_parser().parse_args())
+    module, function = arguments.pop("command")
+    with _errors_as_statuses():  # imported only now, so that --help doesn't wait for torch
+        getattr(importlib.import_module(f"raytrainer.{module}"), function)(**arguments)
 
-        drill(arguments.job, arguments.flags, faults=arguments.faults, seed=arguments.seed)
+
+def _parser() -> argparse.ArgumentParser:
+    # argparse, since all that follows the drill's job file belongs to the job.
+    parser = argparse.ArgumentParser(prog="raytrainer")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, module: str, function: str, summary: str, more: str = "") -> argparse.ArgumentParser:
+        command = commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}. {more}"
+        )
+        command.set_defaults(command=(module, function))
+        return command
+
+    listing = add("list", "_commands.runs", "list_runs", "list the runs, with their status and progress")
+    show = add("show", "_commands.runs", "show_run", "show a run's history, recoveries and checkpoints")
+    show.add_argument("name", metavar="RUN", help="a run's name or folder")
+    verify = add("verify", "_commands.checkpoints", "verify", "check every byte of a checkpoint")
+    verify.add_argument(
+        "target", metavar="CHECKPOINT", help="a path or URI, or a run for all its checkpoints"
+    )
+    export = add(
+        "export", "_commands.checkpoints", "export", "write a checkpoint's weights as plain safetensors"
+    )
+    export.add_argument(
+        "target", metavar="CHECKPOINT", help="a path or URI, or a run for its best, else its last"
+    )
+    export.add_argument("file", type=Path, metavar="FILE", help="the local file to write")
+    export.add_argument("--only", metavar="MODEL", help="one attribute of the task, with its name taken off")
+    export.add_argument("--force", action="store_true", help="replace the file if it exists")
+    for command in (listing, show, verify, export):
+        command.add_argument("--storage", help="where the runs are (default: ~/.raytrainer/runs)")
+
+    drill = add(
+        *("drill", "_drill", "drill", "check that a job keeps its result when its workers fail"),
+        "It runs in bitwise mode, calmly and then while its workers are killed, frozen, drained and added. "
+        "The exit status is 0 if both runs end in the same weights, and 1 if not.",
+    )
+    drill.add_argument("--faults", type=int, default=3, help="workers to strike (default: 3)")
+    drill.add_argument("--seed", type=int, default=0, help="seeds the schedule of faults (default: 0)")
+    drill.add_argument("job_file", type=Path, metavar="job", help="a Python file that calls raytrainer.fit")
+    drill.add_argument("flags", nargs=argparse.REMAINDER, help="the job's own flags")
+    return parser
 
 
 @contextmanager

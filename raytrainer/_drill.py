@@ -20,6 +20,7 @@ from raytrainer._checkpoint.store import RunStore
 from raytrainer._cluster import runtime
 from raytrainer._cluster.drill import DrillCrew, Fault, schedule
 from raytrainer._cluster.site import MakeCrew
+from raytrainer._doors import as_cluster
 from raytrainer._driver.origin import open_checkpoint
 from raytrainer._driver.reporter import Reporter
 from raytrainer._driver.result import Recovery, Result
@@ -52,8 +53,10 @@ def drill(job_file: Path, flags: Sequence[str], *, faults: int, seed: int) -> No
         callbacks: Any = (),
     ) -> NoReturn:
         plan = replace(plan, bitwise=True, micro_batch_size=plan.micro_batch_size or plan.batch_size)
-        run = replace(run, name=None, profile=False)
-        same = _compare(Job(make_task, train, valid, plan, _elastic(cluster), run, callbacks), faults, seed)
+        run = replace(run, name=None, profile=False, log_model=False)
+        same = _compare(
+            Job(make_task, train, valid, plan, _elastic(as_cluster(cluster)), run, callbacks), faults, seed
+        )
         sys.exit(0 if same else 1)  # the rest of the job would take the drill's model for a real one
 
     logging.getLogger("raytrainer").setLevel(logging.ERROR)  # the faults are no news here

@@ -4,6 +4,7 @@ import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from raytrainer._checkpoint.store import RunStore, SupersededError
@@ -27,12 +28,13 @@ from raytrainer._preflight import (
     validation_sets,
     warn_of_idle_workers,
 )
+from raytrainer._secrets import redact
 from raytrainer._settings import Cluster, Plan, Run
 from raytrainer._storage import Location
-from raytrainer._tracking.destination import home
+from raytrainer._tracking.destination import default_storage
 
 if TYPE_CHECKING:
-    from raytrainer._cluster.site import MakeCrew
+    from raytrainer._cluster.site import MakeCrew, RaySite
 
 Parts = tuple[Crew, Feed, dict[str, IndexedFeed]]
 
@@ -57,7 +59,7 @@ class Job:
     def folder(self) -> Location:
         """Without `Run.name`, a new one each time."""
         name = self.run.name or f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-        return Location.parse(self.run.storage or home() / "runs") / name
+        return Location.parse(self.run.storage or default_storage()) / name
 
     def carry_out(
         self, store: RunStore, reporters: Sequence[Reporter], make_crew: "MakeCrew | None" = None
@@ -77,11 +79,12 @@ class Job:
             except StopNow:
                 result = session.end("interrupted", f"interrupted by {session.signals.received}")
                 raise Interrupted(result) from None
-            except KeyboardInterrupt:
+            except (KeyboardInterrupt, SystemExit):  # Tune ends a trial by the latter, from a callback
                 session.end("aborted", "ended at once")
                 raise
             except BaseException as error:
-                session.end("superseded" if isinstance(error, SupersededError) else "failed", "failed")
+                cause = redact(str(error)).partition("\n")[0].rstrip(":") or type(error).__name__
+                session.end("superseded" if isinstance(error, SupersededError) else "failed", cause)
                 raise
             return session.end("finished", reason)
 
@@ -95,9 +98,7 @@ class Job:
             prefix: source for prefix, source in self.valid.items() if not isinstance(source, RayDataset)
         }
         if isinstance(train, RayDataset) or len(local) < len(self.valid):
-            from raytrainer._cluster.site import RaySite
-
-            return crew, *RaySite(stack, session, train, self.valid).open_feeds(crew.watch)
+            return crew, *self._open_feeds(self._connect(stack, session), crew.watch)
         return (
             crew,
             read_here(train, plan),
@@ -105,18 +106,29 @@ class Job:
         )
 
     def _start_on_ray(self, stack: ExitStack, session: Session, make_crew: "MakeCrew | None") -> Parts:
-        from raytrainer._cluster.site import RaySite, pickle_task
+        from raytrainer._cluster.recipe import Recipe, pickle_task
 
         pickled = pickle_task(self.make_task)
-        site = RaySite(stack, session, self.train, self.valid)
-        placement = site.place()
+        site = self._connect(stack, session)
+        placement = site.place(self.train)
         check_workers(self.plan, placement.most)
         warn_of_idle_workers(self.plan, placement.most)
-        if placement.leaves_cpu:
-            crew = site.start_crew(placement, pickled, make_crew)
-            return crew, *site.open_feeds(crew.watch)
-        feeds = site.open_feeds(lambda: None)  # first, while Ray Data still finds a CPU
-        return site.start_crew(placement, pickled, make_crew), *feeds
+        recipe = Recipe(
+            pickled, self.plan, placement, self.cluster.optimize == "sharded", session.store.probe
+        )
+        crew, feeds = site.start(recipe, partial(self._open_feeds, site), make_crew)
+        return crew, *feeds
+
+    def _connect(self, stack: ExitStack, session: Session) -> "RaySite":
+        from raytrainer._cluster.site import RaySite
+
+        site = RaySite(stack, self.plan, self.cluster)
+        session.signals.install()
+        return site
+
+    def _open_feeds(self, site: "RaySite", idle: Callable[[], None]) -> tuple[Feed, dict[str, IndexedFeed]]:
+        valid = {prefix: site.read_once(source, idle) for prefix, source in self.valid.items()}
+        return site.open_training_feed(self.train, idle), valid
 
 
 def _driver(session: Session, crew: Crew, train: Feed, valid: Mapping[str, IndexedFeed]) -> Driver:

@@ -3,24 +3,28 @@
 import functools
 import inspect
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from raytrainer._callbacks import likely_mode, watched_by
 from raytrainer._data.steps import micro_batches
 from raytrainer._driver.facts import facts_of_validation
-from raytrainer._engine.task import Task, check_trainable
+from raytrainer._engine.task import Task, check_predicts, check_trainable
 from raytrainer._errors import ConfigError
 from raytrainer._settings import Cluster, Plan, Run
 
 log = logging.getLogger(__name__)
 
 
-def check_arguments(make_task: Any, valid: Any, plan: Any, cluster: Any, run: Any, callbacks: Any) -> None:
-    for name, value, kind in (("plan", plan, Plan), ("cluster", cluster, Cluster), ("run", run, Run)):
+def check_arguments(
+    make_task: Any, valid: Any, plan: Any, cluster: Cluster, run: Any, callbacks: Any
+) -> None:
+    for name, value, kind in (("plan", plan, Plan), ("run", run, Run)):
         if not isinstance(value, kind):
             raise ConfigError(f"{name} is a {type(value).__name__}. Pass a raytrainer.{kind.__name__}.")
-    check_make_task(make_task, to_train=True)
+    check_make_task(make_task, check_trainable)
+    if run.log_model:
+        check_make_task(make_task, check_predicts)
     check_workers(plan, cluster.workers[1] if isinstance(cluster.workers, tuple) else cluster.workers or 1)
     stoppers = watched_by(callbacks if isinstance(callbacks, list | tuple) else ())
     _check_modes(run, stoppers)
@@ -36,7 +40,8 @@ def check_arguments(make_task: Any, valid: Any, plan: Any, cluster: Any, run: An
         )
 
 
-def check_make_task(make_task: Any, *, to_train: bool) -> None:
+def check_make_task(make_task: Any, check_class: Callable[[type], None]) -> None:
+    """`check_class` gets the task's class, where that is known without building it."""
     if isinstance(make_task, Task) or not callable(make_task):
         raise ConfigError(
             f"make_task is a {type(make_task).__name__} object. Pass something that builds the task: its class, "
@@ -45,8 +50,8 @@ def check_make_task(make_task: Any, *, to_train: bool) -> None:
     kind = make_task
     while isinstance(kind, functools.partial):
         kind = kind.func
-    if to_train and isinstance(kind, type):
-        check_trainable(kind)
+    if isinstance(kind, type):
+        check_class(kind)
     try:
         inspect.signature(make_task).bind()
     except TypeError as error:

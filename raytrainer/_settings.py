@@ -132,6 +132,8 @@ class Run:
     """Whether the monitored metric should fall or rise."""
     profile: bool = False
     """Time a few steps layer by layer, and keep a Chrome trace of them."""
+    log_model: bool = False
+    """At the end, log the best checkpoint (else the last) as an MLflow model that serves predict_step."""
     initial_weights: str | None = None
     """A checkpoint whose weights a new run starts from."""
     resume_from: str | None = None
@@ -147,7 +149,9 @@ class Run:
         if self.name is not None and not _is_folder_name(self.name):
             check.refuse("name", "one folder name of at most 200 bytes, without slashes or a leading dot")
         check.mapping("params")
-        check.flag("track", "profile")
+        check.flag("track", "profile", "log_model")
+        if self.log_model and not self.track:
+            check.refuse("track", "True with log_model, since the model goes to MLflow")
         check.whole("keep_last", least=1)
         check.choice("mode", "min", "max")
         check.interval("log_every", "validate_every")

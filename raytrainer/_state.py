@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 
 Key = tuple[str | int, ...]
+MODULE_VERSIONS: Key = ("trainer", "module_versions")
 
 
 @dataclass(frozen=True)
@@ -40,3 +41,7 @@ class SavedState(Protocol):
 
     def fetch(self, wanted: Sequence[Want]) -> dict[Want, Any]:
         """Read many values at once. From a snapshot, all workers must call this together."""
+
+
+def fetch_whole(saved: SavedState, keys: Sequence[Key]) -> dict[Key, Any]:
+    return {key: value for (key, _), value in saved.fetch([(key, None) for key in keys]).items()}

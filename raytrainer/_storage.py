@@ -68,6 +68,9 @@ class Location:
     def exists(self) -> bool:
         return self._info().type != pafs.FileType.NotFound
 
+    def is_folder(self) -> bool:
+        return self._info().type == pafs.FileType.Directory
+
     def size(self) -> int | None:
         return self._info().size
 

@@ -28,6 +28,7 @@ def pytest_configure(config):
         MLFLOW_DISABLE_TELEMETRY="true",
         MLFLOW_MODEL_CATALOG_URI="",
         DO_NOT_TRACK="true",
+        HF_HUB_OFFLINE="1",
         PYTHONPATH=str(Path(__file__).parent),
     )
 

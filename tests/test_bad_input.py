@@ -10,6 +10,7 @@ import torchmetrics
 import raytrainer as rt
 from raytrainer._cluster import runtime
 from raytrainer._cluster.placement import Capacity, place
+from raytrainer._doors import as_cluster
 from raytrainer._settings import Interval
 from support.pool import split_settings
 from support.tasks import Mlp, table
@@ -213,3 +214,32 @@ def test_habits_that_silently_do_nothing_are_warned_of(fit, caplog):
     layers, metric = caplog.messages
     assert layers.startswith("The modules in layers are neither trained")
     assert metric.startswith("The metric mean is an attribute of the task")
+
+
+def test_a_scaling_config_becomes_a_cluster_or_says_what_it_cannot():
+    from ray.train import ScalingConfig
+
+    config = ScalingConfig(
+        num_workers=(2, 4), use_gpu=True, resources_per_worker={"CPU": 3}, accelerator_type="A10G"
+    )
+    resources = {"CPU": 3, "accelerator_type:A10G": 0.001}
+    assert as_cluster(config) == rt.Cluster(workers=(2, 4), device="cuda", resources=resources)
+    assert as_cluster(ScalingConfig()) == rt.Cluster(workers=1, device="cpu")
+    for odd in ({"label_selector": {"zone": "a"}}, {"placement_strategy": "STRICT_SPREAD"}):
+        with pytest.raises(rt.ConfigError, match=rf"ScalingConfig\.{next(iter(odd))}.*Leave it out"):
+            as_cluster(ScalingConfig(**odd))
+
+
+def test_workers_that_a_trial_could_never_get_are_refused():
+    holding = Capacity(
+        {"CPU": 8, "GPU": 2}, held_by_caller={"CPU": 1, "GPU": 1}, reserved=[{"CPU": 1, "GPU": 1}]
+    )
+    with pytest.raises(rt.ConfigError, match=r"holds a GPU.*workers=0"):
+        place(rt.Cluster(), holding, streams=False)
+    reserving = Capacity(
+        {"CPU": 8, "GPU": 4}, held_by_caller={"CPU": 1}, reserved=[{"CPU": 1}, {"CPU": 2, "GPU": 2}]
+    )
+    assert place(rt.Cluster(), reserving, streams=False).least == 2
+    assert place(rt.Cluster(workers=(1, 4)), reserving, streams=False).most == 2
+    with pytest.raises(rt.ClusterError, match="the trial's placement group has 2"):
+        place(rt.Cluster(workers=3), reserving, streams=False)

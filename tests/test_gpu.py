@@ -43,6 +43,31 @@ def test_mixed_precision_follows_the_float32_run(fit, precision):
     )
 
 
+def test_a_task_may_keep_a_part_on_the_cpu(fit):
+    class Split(Mlp):
+        def place(self, device):
+            self.net[2].to(device)
+
+        def compute_loss(self, batch):
+            hidden = self.net[:2](batch["x"].cpu()).to(batch["x"].device)
+            return torch.nn.functional.cross_entropy(self.net[2](hidden), batch["y"])
+
+    assert_matches_plain(fit(Split, table(), device="cuda"), Mlp, plain_loop(Mlp, table()))
+
+
+def test_a_gpu_checkpoint_is_scored_alike_on_both_devices_and_resumes_on_the_cpu(fit):
+    run = partial(fit, partial(Noisy, dropout=0.0), table(), table(20))
+    stopped = interrupted(run, 3, device="cuda", name="run")
+    scores = [
+        rt.evaluate(
+            Noisy, table(20), checkpoint=stopped.checkpoint, cluster=rt.Cluster(workers=0, device=device)
+        )
+        for device in ("cuda", "cpu")
+    ]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-9)
+    assert_same_run(run(device="cpu", name="run"), run(device="cpu"), Noisy, tolerance=1e-6)
+
+
 def test_a_batch_moves_without_waiting_for_the_device():
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -110,6 +111,17 @@ class Checkpoint:
             [Extent(index, 0, part["header_bytes"]) for index, part in enumerate(parts)]
         )
         return Parts([header.tobytes() for header in headers], self._read_extents)
+
+    def verify(self) -> int:
+        """Check every byte, with one tensor in memory at a time. Returns the parts' size."""
+        self.state()
+        for name in self.manifest["files"]:
+            self._small_file(name)
+        for index, part in enumerate(self.manifest["parts"]):
+            edges = [*sorted(map(int, part["tensor_checksums"])), part["bytes"]]
+            for start, stop in pairwise(edges):
+                self._read_extents([Extent(index, start, stop)])
+        return sum(part["bytes"] for part in self.manifest["parts"])
 
     def _small_file(self, name: str) -> bytes:
         content = (self.folder / name).read()

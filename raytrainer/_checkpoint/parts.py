@@ -7,7 +7,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -106,6 +106,12 @@ class Parts:
             header = Header(part, raw)
             for entry in header.entries:
                 self._index(header, entry)
+
+    @classmethod
+    def of(cls, content: bytes) -> Self:
+        """One part that is in memory."""
+        view = memoryview(content)
+        return cls([header_of(content)], lambda extents: [np.array(view[e.start : e.stop]) for e in extents])
 
     def under(self, *prefix: str) -> list[Key]:
         return list(self._under.get(prefix, ()))

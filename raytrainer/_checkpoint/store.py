@@ -106,6 +106,11 @@ class RunStore:
         (self._attempts / str(self._attempt)).write(b"")
         return min([*earlier, self._attempt]).token
 
+    def attempt_file(self) -> Location | None:
+        """This driver's, or where it has made no claim, the newest one's. Its content is free for a status."""
+        attempt = self._attempt if self._attempt.generation else max(self._all_attempts(), default=None)
+        return attempt and self._attempts / str(attempt)
+
     def was_claimed(self) -> bool:
         return bool(self._all_attempts())
 

@@ -9,32 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-import ray.cloudpickle
-import torch
 
 from raytrainer._checkpoint.format import Receipt
 from raytrainer._checkpoint.store import check_shared
-from raytrainer._cluster.allocator import keep_freed_memory
-from raytrainer._driver.blame import blaming
+from raytrainer._cluster.recipe import Recipe
+from raytrainer._driver.scoring import Scorer
 from raytrainer._driver.worker import Heartbeat, Pulse, Worker
-from raytrainer._engine.device import Numerics, choose_device
 from raytrainer._errors import Error, PeerLostError, TaskError
-from raytrainer._settings import Plan
-from raytrainer._storage import Location
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that a new worker needs."""
-
-    pickled_task: bytes
-    import_paths: list[str]
-    plan: Plan
-    numerics: Numerics
-    device: str
-    threads: int
-    sharded: bool
-    probe: Location
 
 
 @dataclass(frozen=True)
@@ -101,15 +82,14 @@ class WorkerActor:
     def _start(self, recipe: Recipe) -> Whereabouts:
         self._work_thread = threading.get_ident()
         address = ray.util.get_node_ip_address()
-        check_shared(recipe.probe, address)
-        sys.path += [path for path in recipe.import_paths if path not in sys.path and os.path.isdir(path)]
-        with blaming(lambda: f"The worker on {address}, importing the task,"):
-            make_task = ray.cloudpickle.loads(recipe.pickled_task)
-        keep_freed_memory()
-        recipe.numerics.adopt()
-        torch.set_num_threads(recipe.threads)
-        device = choose_device(recipe.device)
-        self._worker = Worker(make_task, recipe.plan, device, sharded=recipe.sharded, address=address)
+        if recipe.probe:
+            check_shared(recipe.probe, address)
+        make_task, device = recipe.adopt()
+        self._worker = (
+            Worker(make_task, recipe.plan, device, sharded=recipe.sharded, address=address)
+            if recipe.trained is None
+            else Scorer(make_task, recipe.plan, device, ray.get(recipe.trained), address)
+        )
         with self._worker.blaming():
             self._worker.prepare()
         return Whereabouts(ray.get_runtime_context().get_node_id(), address, os.getpid())

@@ -82,12 +82,18 @@ def read_once(source: Source, plan: Plan, idle: Callable[[], None]) -> IndexedFe
     return IndexedFeed(blocks, plan, _fingerprint_remotely(blocks, None, idle))
 
 
+def in_order(dataset: Any) -> Any:
+    """A copy that runs quietly and keeps its rows' order. The user's own context stays as it is."""
+    dataset = ray_internals.isolated_copy(dataset)
+    context = dataset.context
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = context.print_on_execution_start = False
+    return dataset
+
+
 class _Execution:
     def __init__(self, dataset: Any) -> None:
-        self._dataset = ray_internals.isolated_copy(dataset)
-        context = self._dataset.context
-        context.execution_options.preserve_order = True
-        context.enable_progress_bars = context.print_on_execution_start = False
+        self._dataset = in_order(dataset)
         self._stop: Callable[[], None] = lambda: None
         self._cancelled = False
 
@@ -117,7 +123,7 @@ def _fingerprint_remotely(
         return _await(in_background(lambda: ray.get(ref)), idle)
 
 
-_remote_fingerprint = ray.remote(num_cpus=0)(fingerprint)
+_remote_fingerprint = ray.remote(num_cpus=0, scheduling_strategy="DEFAULT")(fingerprint)
 
 
 def _await(future: Future[T], idle: Callable[[], None]) -> T:

@@ -12,7 +12,10 @@ import pyarrow as pa
 import ray.data
 from ray.data.block import BlockMetadata
 
+from raytrainer._cluster import ray_internals
 from raytrainer._data.files import Piece
+
+_READS_WITHOUT_CPU = 2
 
 
 class _Pieces(ray.data.Datasource):
@@ -38,4 +41,11 @@ def _read(piece: Piece) -> list[pa.Table]:
 
 
 def as_dataset(pieces: Sequence[Piece]) -> ray.data.Dataset:
-    return ray.data.read_datasource(_Pieces(pieces), override_num_blocks=len(pieces))
+    # Inside a Tune trial every CPU may be held by trials that wait for their data.
+    cpus = 0 if ray_internals.held_by_this_process().get("CPU") else 1
+    return ray.data.read_datasource(
+        _Pieces(pieces),
+        override_num_blocks=len(pieces),
+        num_cpus=cpus,
+        concurrency=None if cpus else _READS_WITHOUT_CPU,
+    )

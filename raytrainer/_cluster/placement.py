@@ -1,8 +1,9 @@
 """Decides how many workers to ask for, on which device and with what. Pure functions."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from raytrainer._errors import ClusterError, ConfigError
 from raytrainer._settings import Cluster
@@ -18,6 +19,10 @@ class Capacity:
     own_cores: int | None = None
     """Set where Ray was started for this run, so that nothing will ever join it."""
     has_mps: bool = False
+    held_by_caller: Mapping[str, float] = field(default_factory=dict)
+    """Set where the caller is a Ray task or actor, such as a Tune trial."""
+    reserved: Sequence[Mapping[str, float]] = ()
+    """The bundles of the caller's placement group, if that captures its children."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +34,52 @@ class Placement:
     threads: int
     leaves_cpu: bool
     """Whether Ray Data still finds a CPU once all workers run."""
+    where: Literal["anywhere", "beside the caller", "in the caller's reserve"] = "anywhere"
 
 
 def place(cluster: Cluster, capacity: Capacity, *, streams: bool) -> Placement:
     """With `streams`, Ray Data needs a CPU throughout: where actors hold them all, it waits without a word."""
+    if spare := _spare_reserve(capacity):
+        return _place_in_reserve(cluster, spare)
+    placement = _place_on_cluster(cluster, capacity, streams)
+    return _place_beside_caller(placement, cluster, capacity.held_by_caller)
+
+
+def _spare_reserve(capacity: Capacity) -> dict[str, float]:
+    """The caller lives in the first bundle, which may be empty and then isn't listed."""
+    bundles = capacity.reserved[1 if capacity.held_by_caller else 0 :]
+    return {name: sum(bundle.get(name, 0) for bundle in bundles) for each in bundles for name in each}
+
+
+def _place_in_reserve(cluster: Cluster, spare: Mapping[str, float]) -> Placement:
+    placement = _place_on_cluster(cluster, Capacity(spare, nodes=0), streams=False)
+    _check_fits(placement.least, placement.resources, spare, "the trial's placement group", "reserve more")
+    fitting = [int(spare[name] // amount) for name, amount in placement.resources.items() if amount]
+    return replace(
+        placement, most=min([placement.most, *fitting]), leaves_cpu=True, where="in the caller's reserve"
+    )
+
+
+def _place_beside_caller(placement: Placement, cluster: Cluster, held: Mapping[str, float]) -> Placement:
+    """Tune fills a cluster with trials. Workers that asked for more would wait for each other forever."""
+    if held.get("GPU") and placement.resources.get("GPU"):
+        raise ConfigError(
+            "The calling trial or task holds a GPU, which its workers can't use. Train on it with "
+            "Cluster(workers=0), or give the GPUs to further bundles: "
+            "tune.PlacementGroupFactory([{'CPU': 1}, {'CPU': 1, 'GPU': 1}])."
+        )
+    if not held.get("CPU") or "CPU" in cluster.resources:
+        return placement
+    return replace(
+        placement,
+        resources=placement.resources | {"CPU": 0},
+        threads=max(1, int(held["CPU"] // placement.most)),
+        leaves_cpu=True,
+        where="anywhere" if placement.device == "cuda" else "beside the caller",
+    )
+
+
+def _place_on_cluster(cluster: Cluster, capacity: Capacity, streams: bool) -> Placement:
     device = _choose_device(cluster, capacity)
     resources = {"CPU": 1.0, **({"GPU": 1.0} if device == "cuda" else {}), **cluster.resources}
     workers = cluster.workers
@@ -56,7 +103,7 @@ def place(cluster: Cluster, capacity: Capacity, *, streams: bool) -> Placement:
             math.floor(100 * (cpus - 1) / most) / 100
         )  # one machine: its workers share the CPUs
     if capacity.own_cores is not None:
-        _check_fits(least, resources, capacity)
+        _check_fits(least, resources, capacity.resources, "this machine", "set RAY_ADDRESS to use a cluster")
     leaves_cpu = not fixed or cpus - most * resources["CPU"] >= 1
     if streams and not leaves_cpu and resources["CPU"] and cpus >= least * resources["CPU"]:
         most = min(most, int((cpus - 1) // resources["CPU"]))
@@ -83,10 +130,12 @@ def _choose_device(cluster: Cluster, capacity: Capacity) -> str:
     return "mps" if capacity.has_mps and cluster.workers in (None, 1, (1, 1)) else "cpu"
 
 
-def _check_fits(workers: int, resources: Mapping[str, float], capacity: Capacity) -> None:
-    for name, amount in resources.items():
-        if workers * amount > (have := capacity.resources.get(name, 0)):
+def _check_fits(
+    workers: int, each: Mapping[str, float], offered: Mapping[str, float], host: str, remedy: str
+) -> None:
+    for name, amount in each.items():
+        if workers * amount > (have := offered.get(name, 0)):
             raise ClusterError(
-                f"{workers} workers need {workers * amount:g} {name}, and this machine has {have:g}. Change "
-                "Cluster.workers, device or resources, or set RAY_ADDRESS to use a cluster."
+                f"{workers} workers need {workers * amount:g} {name}, and {host} has {have:g}. Change "
+                f"Cluster.workers, device or resources, or {remedy}."
             )

@@ -26,6 +26,12 @@ def autoscaler_limits() -> dict[str, float]:
     return dict(ray._private.state.state.get_max_resources_from_cluster_config() or {})
 
 
+def held_by_this_process() -> dict[str, float]:
+    """What Ray has set aside for the task or actor that is running. A driver has nothing."""
+    context = ray.get_runtime_context()
+    return dict(context.get_assigned_resources()) if context.worker.mode == ray.WORKER_MODE else {}
+
+
 @contextmanager
 def starting_privately() -> Iterator[None]:
     """A Ray that starts inside listens on loopback only, and doesn't share the caller's process group."""
@@ -68,3 +74,12 @@ def execute(dataset: Any) -> tuple[Iterator[Any], Callable[[], None]]:
     """`iter_internal_ref_bundles`, and a way to stop it. Blocks until the first bundle is ready."""
     bundles, _, executor = dataset._execute_to_iterator(capture_executor=False)
     return bundles, (lambda: executor.shutdown(force=True)) if executor else (lambda: None)
+
+
+def number_of_this_block() -> int:
+    """Inside `map_batches`: how many blocks came before the one at hand."""
+    from ray.data._internal.execution.interfaces import TaskContext
+
+    context = TaskContext.get_current()
+    assert context, "no Ray Data task is running"
+    return context.task_idx

@@ -6,14 +6,13 @@ The actors are independent, so the pending ones are the demand that Ray's autosc
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
 
 import ray
 
-from raytrainer._cluster import ray_internals
-from raytrainer._cluster.actor import Recipe, RemoteWorker
+from raytrainer._cluster import ray_internals, runtime
+from raytrainer._cluster.actor import RemoteWorker
 from raytrainer._cluster.member import Member, MemberLostError, finished
-from raytrainer._cluster.placement import Placement
+from raytrainer._cluster.recipe import Recipe
 from raytrainer._data.feed import View
 from raytrainer._errors import ClusterError
 from raytrainer._settings import Cluster
@@ -40,12 +39,12 @@ class WatchedTime:
 
 
 class Roster:
-    def __init__(self, recipe: Recipe, placement: Placement, cluster: Cluster) -> None:
+    def __init__(self, recipe: Recipe, cluster: Cluster) -> None:
         self.members: list[Member] = []
         self.time = WatchedTime()
         self.view: View | None = None
         """The rows in use, which a newcomer fetches before it joins."""
-        self._recipe, self._placement, self._cluster = recipe, placement, cluster
+        self._recipe, self._placement, self._cluster = recipe, recipe.placement, cluster
         self._drains_checked = 0.0
         self._failed_starts = 0
         self._recruit()
@@ -110,7 +109,7 @@ class Roster:
             )
         self.members = [member for member in self.members if not member.gone]
         for _ in range(self._placement.most - sum(not member.leaving for member in self.members)):
-            actor = RemoteWorker.options(**_options(self._placement.resources)).remote()
+            actor = RemoteWorker.options(**runtime.actor_options(self._placement)).remote()
             self.members.append(Member(actor, starting=actor.start.remote(self._recipe)))
 
     def _advance_start(self, member: Member) -> None:
@@ -147,9 +146,3 @@ class Roster:
             f"{', '.join(f'{amount:g} {name}' for name, amount in needs.items())}, and the cluster has "
             f"{', '.join(f'{free.get(name, 0):g} {name}' for name in needs)} free."
         )
-
-
-def _options(resources: dict[str, float]) -> dict[str, Any]:
-    named = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
-    options: dict[str, Any] = {option: resources[name] for name, option in named.items() if name in resources}
-    return options | {"resources": {name: amount for name, amount in resources.items() if name not in named}}

@@ -1,4 +1,4 @@
-"""Uses the Ray that `fit` is called in, or starts one for as long as it runs."""
+"""Uses the Ray that the caller is in, or starts one, and tells what it offers."""
 
 import logging
 import math
@@ -9,8 +9,10 @@ from typing import Any
 
 import ray
 import torch
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrainer._cluster import ray_internals
+from raytrainer._cluster.placement import Capacity, Placement
 from raytrainer._errors import ClusterError
 from raytrainer._secrets import redact
 from raytrainer._settings import Cluster
@@ -28,26 +30,63 @@ def connected(cluster: Cluster) -> Iterator[bool]:
     if ray.is_initialized():
         yield False
         return
-    address = os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as stack:
         stack.callback(ray.shutdown)
-        try:
-            if address == "local":
-                stack.enter_context(_environment(_LOCAL_ENVIRONMENT))
-                stack.enter_context(ray_internals.starting_privately())
-                ray.init(
-                    address, include_dashboard=False, logging_level=logging.ERROR, **_local_resources(cluster)
-                )
-            else:
-                ray.init(address, logging_level=logging.ERROR)
-        except Exception as error:
-            remedy = (
-                "See Ray's logs." if address == "local" else "Check RAY_ADDRESS, or unset it to train here."
+        yield _start(cluster, stack)
+
+
+def connect_for_good(cluster: Cluster) -> bool:
+    """As `connected`, for results that live in Ray. It ends with the process."""
+    with ExitStack() as stack:
+        return not ray.is_initialized() and _start(cluster, stack)
+
+
+def capacity(*, own: bool) -> Capacity:
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    context, group = ray.get_runtime_context(), ray.util.get_current_placement_group()
+    captured = group is not None and context.should_capture_child_tasks_in_placement_group
+    return Capacity(
+        ray.cluster_resources(),
+        len(nodes),
+        {} if own else ray_internals.autoscaler_limits(),
+        min(usable_cores(), torch.get_num_threads()) if own else None,
+        has_mps=len(nodes) == 1 and torch.backends.mps.is_available(),
+        held_by_caller=ray_internals.held_by_this_process(),
+        reserved=group.bundle_specs if group and captured else (),
+    )
+
+
+def resource_options(placement: Placement) -> dict[str, Any]:
+    named, amounts = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}, placement.resources
+    options: dict[str, Any] = {option: amounts[name] for name, option in named.items() if name in amounts}
+    return options | {"resources": {name: amount for name, amount in amounts.items() if name not in named}}
+
+
+def actor_options(placement: Placement) -> dict[str, Any]:
+    options = resource_options(placement)
+    if placement.where == "anywhere":  # or a placement group that the caller is in would capture them
+        options["scheduling_strategy"] = "DEFAULT"
+    elif placement.where == "beside the caller":
+        here = ray.get_runtime_context().get_node_id()
+        options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(here, soft=True)
+    return options
+
+
+def _start(cluster: Cluster, stack: ExitStack) -> bool:
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    try:
+        if address == "local":
+            stack.enter_context(_environment(_LOCAL_ENVIRONMENT))
+            stack.enter_context(ray_internals.starting_privately())
+            ray.init(
+                address, include_dashboard=False, logging_level=logging.ERROR, **_local_resources(cluster)
             )
-            raise ClusterError(
-                redact(f"Can't start or reach Ray at {address!r}: {error}\n{remedy}")
-            ) from None
-        yield address == "local"
+        else:
+            ray.init(address, logging_level=logging.ERROR)
+    except Exception as error:
+        remedy = "See Ray's logs." if address == "local" else "Check RAY_ADDRESS, or unset it to work here."
+        raise ClusterError(redact(f"Can't start or reach Ray at {address!r}: {error}\n{remedy}")) from None
+    return address == "local"
 
 
 def usable_cores() -> int:

@@ -1,85 +1,60 @@
-"""Sets a run up on Ray: the workers and the data start side by side, and none outlives it."""
+"""Sets work up on Ray: the workers and the data start side by side, and none outlives the call."""
 
-import os
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
-
-import ray
-import ray.cloudpickle
-import torch
+from typing import TypeVar
 
 from raytrainer._cluster import feeds, ray_internals, runtime
-from raytrainer._cluster.actor import Recipe
 from raytrainer._cluster.crew import RayCrew
-from raytrainer._cluster.placement import Capacity, Placement, place
+from raytrainer._cluster.placement import Placement, place
+from raytrainer._cluster.recipe import Recipe
 from raytrainer._cluster.roster import Roster
 from raytrainer._data.feed import Feed, IndexedFeed
 from raytrainer._data.sources import Source, Tables
 from raytrainer._driver.reminder import awaiting_data
-from raytrainer._driver.session import Session
-from raytrainer._engine.device import Numerics
-from raytrainer._errors import ConfigError
-from raytrainer._settings import Cluster
+from raytrainer._settings import Cluster, Plan
 
+T = TypeVar("T")
+Idle = Callable[[], None]
 MakeCrew = Callable[[Roster, Placement, Cluster], RayCrew]
 
 
-def pickle_task(make_task: Callable[[], Any]) -> bytes:
-    try:
-        return ray.cloudpickle.dumps(make_task)
-    except Exception as error:
-        raise ConfigError(
-            f"make_task can't be sent to the workers: {error}. Open files, locks and connections inside the "
-            "task's constructor instead of passing them in."
-        ) from None
-
-
 class RaySite:
-    def __init__(
-        self, stack: ExitStack, session: Session, train: Source, valid: Mapping[str, Source]
-    ) -> None:
-        self._stack, self._session, self._train, self._valid = stack, session, train, valid
-        self.needs_ray_data = not all(isinstance(source, Tables) for source in [train, *valid.values()])
-        self._own = stack.enter_context(runtime.connected(session.cluster))
+    def __init__(self, stack: ExitStack, plan: Plan, cluster: Cluster) -> None:
+        self._stack, self._plan, self._cluster = stack, plan, cluster
+        self._own = stack.enter_context(runtime.connected(cluster))
         stack.enter_context(ray_internals.without_alarms())
-        session.signals.install()
 
-    def place(self) -> Placement:
-        nodes = [node for node in ray.nodes() if node["Alive"]]
-        capacity = Capacity(
-            ray.cluster_resources(),
-            len(nodes),
-            {} if self._own else ray_internals.autoscaler_limits(),
-            min(runtime.usable_cores(), torch.get_num_threads()) if self._own else None,
-            has_mps=len(nodes) == 1 and torch.backends.mps.is_available(),
-        )
-        return place(self._session.cluster, capacity, streams=feeds.streams(self._train))
+    def place(self, train: Source | None = None) -> Placement:
+        streams = train is not None and feeds.streams(train)
+        return place(self._cluster, runtime.capacity(own=self._own), streams=streams)
 
-    def start_crew(self, placement: Placement, pickled_task: bytes, make_crew: MakeCrew | None) -> RayCrew:
-        session = self._session
-        recipe = Recipe(
-            pickled_task,
-            [os.path.abspath(path) for path in sys.path],
-            session.plan,
-            Numerics.current(),
-            placement.device,
-            placement.threads,
-            session.cluster.optimize == "sharded",
-            session.store.probe,
-        )
-        roster = Roster(recipe, placement, session.cluster)
+    def start(
+        self, recipe: Recipe, open_feeds: Callable[[Idle], T], make_crew: MakeCrew | None = None
+    ) -> tuple[RayCrew, T]:
+        if recipe.placement.leaves_cpu:
+            crew = self._start_crew(recipe, make_crew)
+            return crew, open_feeds(crew.watch)
+        opened = open_feeds(lambda: None)  # first, while Ray Data still finds a CPU
+        return self._start_crew(recipe, make_crew), opened
+
+    def read_once(self, source: Source, idle: Idle) -> IndexedFeed:
+        self._hush(source)
+        return feeds.read_once(source, self._plan, awaiting_data(idle))
+
+    def open_training_feed(self, source: Source, idle: Idle) -> Feed:
+        self._hush(source)
+        feed = feeds.open_training_feed(source, self._plan, awaiting_data(idle))
+        self._stack.callback(feed.close)
+        return feed
+
+    def _start_crew(self, recipe: Recipe, make_crew: MakeCrew | None) -> RayCrew:
+        roster = Roster(recipe, self._cluster)
         self._stack.callback(roster.close)
-        return (make_crew or RayCrew)(roster, placement, session.cluster)
+        return (make_crew or RayCrew)(roster, recipe.placement, self._cluster)
 
-    def open_feeds(self, idle: Callable[[], None]) -> tuple[Feed, dict[str, IndexedFeed]]:
-        plan, idle = self._session.plan, awaiting_data(idle)
-        if self.needs_ray_data:
+    def _hush(self, source: Source) -> None:
+        if not isinstance(source, Tables):
             import ray.data  # noqa: F401 (it sets its logging up on import)
 
             self._stack.enter_context(feeds.quiet_ray_data())
-        valid = {name: feeds.read_once(source, plan, idle) for name, source in self._valid.items()}
-        train = feeds.open_training_feed(self._train, plan, idle)
-        self._stack.callback(train.close)
-        return train, valid

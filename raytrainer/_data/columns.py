@@ -1,4 +1,4 @@
-"""Arrow columns as the NumPy arrays that `collate` is given."""
+"""Arrow columns as the NumPy arrays that `collate` is given, and back."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +22,16 @@ def to_numpy(column: pa.Array) -> np.ndarray:
     return np.array(column.to_numpy(zero_copy_only=False))
 
 
+def to_arrow(rows: np.ndarray | Sequence[Any]) -> pa.Array:
+    """Further dimensions become nested lists, so that a column's type doesn't depend on a batch's padding."""
+    if isinstance(rows, np.ndarray) and rows.ndim > 1:
+        count, length = rows.shape[:2]
+        return _as_lists(to_arrow(rows.reshape(count * length, *rows.shape[2:])), [length] * count)
+    if len(rows) and isinstance(rows[0], np.ndarray) and all(np.ndim(row) > 1 for row in rows):
+        return _as_lists(pa.concat_arrays([to_arrow(row) for row in rows]), [len(row) for row in rows])
+    return pa.array(rows)
+
+
 def join(pieces: Sequence[pa.Array]) -> np.ndarray:
     """One array from pieces whose blocks disagree on the column's type."""
     arrays = [to_numpy(piece) for piece in pieces]
@@ -32,6 +42,10 @@ def join(pieces: Sequence[pa.Array]) -> np.ndarray:
 
 def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def _as_lists(items: pa.Array, lengths: Sequence[int]) -> pa.Array:
+    return pa.ListArray.from_arrays(pa.array(np.cumsum([0, *lengths]), pa.int32()), items)
 
 
 def _holds_numbers(kind: pa.DataType) -> bool:

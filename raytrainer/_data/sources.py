@@ -20,10 +20,18 @@ _BLOCK_BYTES = 1 << 27
 class Tables:
     tables: list[pa.Table]
 
+    @property
+    def schema(self) -> pa.Schema:
+        return self.tables[0].schema
+
 
 @dataclass(frozen=True)
 class ParquetFiles:
     pieces: list[Piece]
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.pieces[0].schema
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Turns an exception in the user's code into one `TaskError` that says where it happened."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -28,6 +28,12 @@ def blaming(
         advice = hint(error) or _common_hint(error)
         text = f"{place()} raised {type(error).__name__}:\n\n{users_traceback(error)}"
         raise TaskError(f"{text}\n\n{advice}" if advice else text) from None
+
+
+def missing_column_hint(error: Exception, columns: Collection[str]) -> str | None:
+    if isinstance(error, KeyError) and columns:
+        return f"If that key is meant to be a column, the data has only these: {list(columns)}."
+    return None
 
 
 def _common_hint(error: Exception) -> str | None:

@@ -73,7 +73,7 @@ class LocalCrew:
 
     def each(self, method: Callable[Concatenate[Worker, P], T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
         with self._worker.blaming():
-            return [method(self._worker, *args, **kwargs)]
+            return [getattr(self._worker, method.__name__)(*args, **kwargs)]
 
     def train(self, span: Span, on_pulse: Callable[[Pulse], bool]) -> Profile | None:
         return self.each(Worker.train, span, lambda: on_pulse(self._worker.pulse()))[0]

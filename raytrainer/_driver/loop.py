@@ -60,7 +60,9 @@ class Driver:
                 if isinstance(error, Error):
                     self._saver.salvage(patience=self._session.cluster.hang_timeout)
             with suppress(Error):
-                self._end("interrupted" if isinstance(error, StopNow | KeyboardInterrupt) else "failed")
+                self._end(
+                    "interrupted" if isinstance(error, StopNow | KeyboardInterrupt | SystemExit) else "failed"
+                )
             raise
         self._end(reason := self._progress.stop_reason or "completed")
         return reason

@@ -23,16 +23,17 @@ from raytrainer._data.feed import View
 from raytrainer._data.loader import Columns, Loader
 from raytrainer._data.steps import cut, deal, micro_batches
 from raytrainer._driver.background import in_background
-from raytrainer._driver.blame import blaming
+from raytrainer._driver.blame import blaming, missing_column_hint
 from raytrainer._driver.snapshots import SnapshotShelf
 from raytrainer._engine import state
 from raytrainer._engine.batches import StepRows
 from raytrainer._engine.clock import Stopwatch
-from raytrainer._engine.engine import Engine, build_task, warm_up
+from raytrainer._engine.engine import Engine, warm_up
 from raytrainer._engine.group import Group, Rendezvous
 from raytrainer._engine.profile import Profile, profiling
+from raytrainer._engine.replica import Replica, build_task
 from raytrainer._engine.step import StepReport
-from raytrainer._engine.task import Task
+from raytrainer._engine.task import Task, check_trainable
 from raytrainer._engine.traps import find_traps
 from raytrainer._settings import Plan
 from raytrainer._storage import Location
@@ -75,14 +76,14 @@ class Worker:
         plan: Plan,
         device: torch.device,
         *,
-        sharded: bool,
+        sharded: bool = False,
         address: str = "",
     ) -> None:
         self._make_task, self._plan, self._device = make_task, plan, device
         self._sharded, self._address = sharded, address
         self._group = Group()
         self._fresh_task: Task | None = None
-        self._engine: Engine | None = None
+        self._replica: Replica | None = None
         self._loaders = defaultdict[tuple[str, ...], Loader](Loader)
         self._snapshots = SnapshotShelf()
         self._stopwatch = Stopwatch()
@@ -96,8 +97,8 @@ class Worker:
 
     @property
     def engine(self) -> Engine:
-        assert self._engine, "the worker has joined no group"
-        return self._engine
+        assert isinstance(self._replica, Engine), "the worker has joined no group to train"
+        return self._replica
 
     def blaming(self) -> AbstractContextManager[None]:
         return blaming(lambda: f"{self._name}, {self._doing},", self._hint)
@@ -112,13 +113,10 @@ class Worker:
 
     def join(self, at: Rendezvous, total_steps: int | None, head: View) -> dict[str, Any]:
         """Enter a new group with a task built afresh, as after a restart. Returns the task's description."""
-        self.leave()
-        self._reports.clear()
-        self._name = f"The worker of rank {at.rank}"
-        self._group = Group.connect(at, self._address, self._device)
+        self._enter(at)
         task, self._fresh_task = self._build_task() if self._fresh_task is None else self._fresh_task, None
         self._doing, self._length_unknown = "setting the task up", total_steps is None
-        self._engine = Engine(
+        self._replica = Engine(
             task,
             self._plan,
             self._device,
@@ -129,7 +127,7 @@ class Worker:
             stopwatch=self._stopwatch,
         )
         self._length_unknown = False
-        return self._engine.description
+        return self.engine.description
 
     def leave(self) -> None:
         self._group.close()
@@ -180,11 +178,12 @@ class Worker:
         return values
 
     def validate(self, name: str, view: View) -> dict[str, float]:
+        assert self._replica, "the worker has joined no group"
         self._doing = "validating"
         spans = list(cut(range(view.stop), self._plan.micro_batch_size or self._plan.batch_size))
         share = deal(len(spans), self._group.size)[self._group.rank]
         with self._reading(("valid", name), view, spans[share.start : share.stop]) as loaded:
-            return self.engine.validate((index, len(spans[index]), next(loaded)) for index in share)
+            return self._replica.validate((index, len(spans[index]), next(loaded)) for index in share)
 
     def observe(self, monitored: float) -> None:
         self.engine.optimizers.observe(monitored)
@@ -220,9 +219,17 @@ class Worker:
         reports = [self._reports.popleft() for _ in range(len(self._reports))]
         return Pulse(reports, _peak_memory(self._device))
 
+    def _enter(self, at: Rendezvous) -> None:
+        self.leave()
+        self._reports.clear()
+        self._name = f"The worker of rank {at.rank}"
+        self._group = Group.connect(at, self._address, self._device)
+
     def _build_task(self) -> Task:
-        self._doing, self._engine = "building the task", None
-        return build_task(self._make_task, self._plan, self._device)
+        self._doing, self._replica = "building the task", None
+        task = build_task(self._make_task, self._plan, self._device)
+        check_trainable(type(task))
+        return task
 
     def _layouts(self, span: Span) -> Iterator[tuple[list[range], tuple[range, ...]]]:
         """For each step: its micro-batches' positions, and each rank's share of them."""
@@ -250,14 +257,12 @@ class Worker:
             return next(loaded)
 
     def _hint(self, error: Exception) -> str | None:
-        if isinstance(error, KeyError) and self._columns:
-            return f"If that key is meant to be a column, the data has only these: {list(self._columns)}."
         if self._length_unknown and "None" in str(error):
             return (
                 "total_steps is None, since a lazy data set's length is unknown. Set Plan.steps, or pass "
                 "dataset.materialize()."
             )
-        return None
+        return missing_column_hint(error, self._columns)
 
 
 def _peak_memory(device: torch.device) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from raytrainer._engine.names import parameters_of, plain_name, weights_of
 from raytrainer._engine.optimizer_kinds import Slot
 
 IMPLEMENTATION_CHOICES = ("fused", "foreach", "capturable")
@@ -19,15 +20,18 @@ _PROBED_STEPS = sorted({0, *(int(1.03**power) for power in range(550))})
 def describe(task: nn.Module, slots: Mapping[str, Slot]) -> dict[str, Any]:
     """JSON values by name. Dicts hold settings, to which another torch version may add."""
     facts: dict[str, Any] = {}
-    for name, value in task.state_dict(keep_vars=True).items():
+    for name, value in weights_of(task, keep_vars=True).items():
         if isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
             frozen = " frozen" if isinstance(value, nn.Parameter) and not value.requires_grad else ""
             facts[f"model.{name}"] = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{frozen}"
     for name, module in task.named_modules():
         if type(module).__module__.startswith("torch.nn.") and not any(module.children()):
             constants = {key: getattr(module, key, None) for key in getattr(module, "__constants__", ())}
-            facts[f"model.{name}"] = {"class": type(module).__name__, **_plain_settings(constants)}
-    names = {id(parameter): name for name, parameter in task.named_parameters()}
+            facts[f"model.{plain_name(name)}"] = {
+                "class": type(module).__name__,
+                **_plain_settings(constants),
+            }
+    names = {id(parameter): name for name, parameter in parameters_of(task).items()}
     for slot in slots.values():
         facts |= _describe_slot(slot, names)
     return facts

@@ -87,9 +87,12 @@ class MetricSet:
         return values
 
     def _fresh(self, name: str) -> Any:
-        metric = copy.deepcopy(self._templates[name]).to(self._device)
+        from raytrainer._engine import exact_metrics  # it imports torchmetrics, which is slow
+
+        metric = copy.deepcopy(self._templates[name])
         metric.reset()
-        return metric
+        metric = exact_metrics.exact_with_logits(metric, _leaves(metric).values())
+        return (metric if _merges(metric) else exact_metrics.Replayed(metric)).to(self._device)
 
 
 def detach(arguments: Any) -> Any:
@@ -107,9 +110,18 @@ def _leaves(metric: torch.nn.Module) -> dict[str, Any]:
     return {path: module for path, module in metric.named_modules() if hasattr(module, "_reductions")}
 
 
+def _merges(metric: torch.nn.Module) -> bool:
+    return all(
+        join or isinstance(getattr(leaf, name), list)
+        for leaf in _leaves(metric).values()
+        for name, join in leaf._reductions.items()
+    )
+
+
 def _state_of(metric: Any) -> Partial:
-    if hasattr(metric, "compute_groups"):
-        metric.values(copy_state=False)  # a collection updates one member of each group until asked
+    for part in metric.modules():
+        if hasattr(part, "compute_groups"):
+            part.values(copy_state=False)  # a collection updates one member of each group until asked
     return {
         path: {name: _joined(leaf, name, state) for name, state in leaf.metric_state.items()}
         for path, leaf in _leaves(metric).items()
@@ -133,7 +145,7 @@ def _compute(metric: Any, partials: list[Partial]) -> Any:
             elif len(states) == 1:
                 setattr(leaf, name, states[0])
             else:
-                setattr(leaf, name, join(torch.stack(states)) if join else torch.stack(states))
+                setattr(leaf, name, join(torch.stack(states)))
         leaf._update_count = 1
     return metric.compute()
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from raytrainer._engine.exchange import Exchange
 from raytrainer._engine.group import Group
+from raytrainer._engine.names import parameters_of
 from raytrainer._engine.optimizer_kinds import DEFAULT_NAME, Slot, prefer_fused
 from raytrainer._engine.owners import Ownable, Shard, assign_owners
 from raytrainer._errors import TaskError
@@ -25,11 +26,12 @@ class Optimizers:
     ) -> None:
         self.slots = slots
         self._group = group
-        names = {id(parameter): name for name, parameter in task.named_parameters()}
+        parameters = parameters_of(task)
+        names = {id(parameter): name for name, parameter in parameters.items()}
         self.members = {name: _members(slot, names) for name, slot in slots.items()}
         """For each optimizer, the names of its parameters."""
         held = set().union(*self.members.values())
-        self._parameters = {name: parameter for name, parameter in task.named_parameters() if name in held}
+        self._parameters = {name: parameter for name, parameter in parameters.items() if name in held}
         sparse = {
             id(module.weight)
             for module in task.modules()

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from raytrainer._engine.names import uncompiled_modules
+
 _LABEL = "layer: "
 _BACKWARD = "autograd::engine::evaluate_function"
 
@@ -36,7 +38,8 @@ def profiling(task: nn.Module, device: torch.device) -> Iterator[Profile]:
         ranges.pop().__exit__(None, None, None)
 
     hooks = []
-    for name, module in task.named_modules():
+    names = {module: name for name, module in uncompiled_modules(task)}  # a shared layer counts once
+    for module, name in names.items():
         if name and not isinstance(module, torch.jit.ScriptModule):
             hooks.append(
                 module.register_forward_pre_hook(partial(enter, f"{_LABEL}{name} ({type(module).__name__})"))

@@ -14,11 +14,12 @@ from raytrainer._engine.description import IMPLEMENTATION_CHOICES
 from raytrainer._engine.engine import Engine
 from raytrainer._engine.guard import GuardState
 from raytrainer._engine.losses import to_floats
+from raytrainer._engine.names import parameters_of, plain_name, weights_of
 from raytrainer._engine.optimizer_kinds import Slot
 from raytrainer._engine.optimizers import Optimizers, laid_out_like
 from raytrainer._engine.owners import Ownable, assign_owners
 from raytrainer._errors import CheckpointError, TaskError
-from raytrainer._state import Alias, Key, Rows, SavedState, State, Want
+from raytrainer._state import MODULE_VERSIONS, Alias, Rows, SavedState, State, Want, fetch_whole
 
 _OF_THIS_WORKER = ("params", "param_names", *IMPLEMENTATION_CHOICES)
 
@@ -27,7 +28,7 @@ def capture(engine: Engine) -> State:
     """This worker's part of the state. It refers to live tensors: copy it before the next step."""
     rank = engine.group.rank
     weights = engine.task.state_dict()
-    state = _share_of_weights(weights, rank, engine.group.size)
+    state = _share_of_weights(_by_plain_name(weights), rank, engine.group.size)
     for slot in engine.optimizers.slots.values():
         state |= _owned_state(engine.optimizers, slot)
         if rank == 0:
@@ -36,9 +37,9 @@ def capture(engine: Engine) -> State:
     if rank == 0:
         state["trainer", "guard"] = asdict(engine.guard.state)
         state["trainer", "frozen"] = [
-            name for name, p in engine.task.named_parameters() if not p.requires_grad
+            name for name, p in parameters_of(engine.task).items() if not p.requires_grad
         ]
-        state["trainer", "module_versions"] = getattr(weights, "_metadata", None)
+        state[MODULE_VERSIONS] = _by_plain_name(getattr(weights, "_metadata", {}))
     return state
 
 
@@ -53,7 +54,7 @@ def check_replicas(engine: Engine) -> None:
     """Replicas drift unseen where a forward pass writes weights, as Embedding(max_norm=...) does."""
     if engine.group.size == 1:
         return
-    tensors = {k: v for k, v in engine.task.state_dict().items() if _is_dense(v) and v.numel()}
+    tensors = {k: v for k, v in weights_of(engine.task).items() if _is_dense(v) and v.numel()}
     first, *others = engine.group.share(to_floats([_checksum(tensor) for tensor in tensors.values()]))
     drifted = [name for at, name in enumerate(tensors) if any(other[at] != first[at] for other in others)]
     if drifted:
@@ -69,7 +70,7 @@ def restore(engine: Engine, saved: SavedState, changes: Collection[str] = ()) ->
     same_model = not any(name.startswith("model.") for name in changes)
     load_weights(engine.task, saved, strict=same_model)
     metrics = sorted(saved.under("metrics"))[engine.group.rank :: engine.group.size]
-    values = _fetch_whole(saved, [*saved.under("trainer"), *saved.under("schedule"), *metrics])
+    values = fetch_whole(saved, [*saved.under("trainer"), *saved.under("schedule"), *metrics])
     for slot in engine.optimizers.slots.values():
         if schedule := values.get(("schedule", slot.name)):
             changed = [name for name in changes if name.startswith(f"optimizer.{slot.name}.")]
@@ -78,12 +79,13 @@ def restore(engine: Engine, saved: SavedState, changes: Collection[str] = ()) ->
     for key in metrics:
         engine.train_metrics.inherit(values[key])
     frozen = set(values["trainer", "frozen"])  # run_step may have frozen or thawed some since the start
-    for name, parameter in engine.task.named_parameters() if same_model else ():
+    for name, parameter in parameters_of(engine.task).items() if same_model else ():
         parameter.requires_grad_(name not in frozen)
 
 
 def load_weights(task: nn.Module, saved: SavedState, strict: bool = True) -> None:
-    current, stored = task.state_dict(keep_vars=True), [str(key[-1]) for key in saved.under("model")]
+    own = task.state_dict(keep_vars=True)
+    current, stored = _by_plain_name(own), [str(key[-1]) for key in saved.under("model")]
     misfits = dict.fromkeys(current.keys() - set(stored), "is not in the checkpoint")
     for name in stored:
         shape = saved.shape(("model", name))
@@ -100,14 +102,15 @@ def load_weights(task: nn.Module, saved: SavedState, strict: bool = True) -> Non
             f"what fits into a run with Run(initial_weights=..., allow_changes=['model']).{listed}"
         )
     fitting = [name for name in stored if name not in misfits]
-    values = _fetch_whole(saved, [("trainer", "module_versions"), *(("model", name) for name in fitting)])
-    weights: Any = OrderedDict((name, values["model", name]) for name in fitting)
-    weights._metadata = values["trainer", "module_versions"]
+    values = fetch_whole(saved, [MODULE_VERSIONS, *(("model", name) for name in fitting)])
+    own_name, versions = {plain_name(name): name for name in own}, values[MODULE_VERSIONS] or {}
+    weights: Any = OrderedDict((own_name[name], values["model", name]) for name in fitting)
+    weights._metadata = {path: versions.get(plain_name(path), {}) for path in getattr(own, "_metadata", ())}
     task.load_state_dict(weights, strict=strict)
 
 
-def _fetch_whole(saved: SavedState, keys: list[Key]) -> dict[Key, Any]:
-    return {key: value for (key, _), value in saved.fetch([(key, None) for key in keys]).items()}
+def _by_plain_name(values: dict[str, Any]) -> dict[str, Any]:
+    return {plain_name(name): value for name, value in values.items()}
 
 
 def _share_of_weights(weights: dict[str, Any], rank: int, size: int) -> State:

@@ -28,6 +28,7 @@ _HOOKS = frozenset(
     }
 )
 _NO_LOSS = "{} has no loss. Define compute_loss(self, batch), and return the batch's mean loss."
+_NO_PREDICTION = "{} can't predict. Define predict_step(self, batch), and return a dict of output columns."
 _NO_OPTIMIZER = (
     "{} has no optimizer. Define configure_optimizers(self, total_steps), and return one, "
     "such as torch.optim.AdamW(self.parameters())."
@@ -73,6 +74,10 @@ class Task(nn.Module):
         """What to report for a validation micro-batch, in the form of `compute_loss`."""
         return self.compute_loss(batch)
 
+    def predict_step(self, batch: Any) -> Any:
+        """A dict of output columns: tensors, arrays or lists, each with one entry for every row."""
+        raise TaskError(_NO_PREDICTION.format(type(self).__name__))
+
     def place(self, device: torch.device) -> None:
         """Move the task to the worker's device."""
         self.to(device)
@@ -94,9 +99,22 @@ def overrides(kind: type[Task], hook: str) -> bool:
     return getattr(kind, hook) is not getattr(Task, hook)
 
 
-def check_trainable(kind: type) -> None:
+def check_is_task(kind: type) -> None:
     if not issubclass(kind, Task):
-        raise TaskError(f"make_task gives a {kind.__name__}. It must give a subclass of raytrainer.Task.")
+        compiled = " Compile the task's models, not the task." if kind.__name__ == "OptimizedModule" else ""
+        raise TaskError(
+            f"make_task gives a {kind.__name__}. It must give a subclass of raytrainer.Task.{compiled}"
+        )
+
+
+def check_predicts(kind: type) -> None:
+    check_is_task(kind)
+    if not overrides(kind, "predict_step"):
+        raise TaskError(_NO_PREDICTION.format(kind.__name__))
+
+
+def check_trainable(kind: type) -> None:
+    check_is_task(kind)
     if not overrides(kind, "compute_loss") and not overrides(kind, "run_step"):
         raise TaskError(_NO_LOSS.format(kind.__name__))
     if not overrides(kind, "configure_optimizers"):

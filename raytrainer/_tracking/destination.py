@@ -20,6 +20,10 @@ def home() -> Path:
     return Path.home() / ".raytrainer"
 
 
+def default_storage() -> Path:
+    return home() / "runs"
+
+
 @dataclass(frozen=True)
 class Destination:
     uri: str

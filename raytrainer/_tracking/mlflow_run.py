@@ -15,18 +15,22 @@ from typing import Any
 import filelock
 from pyarrow import fs as pafs
 
+from raytrainer import _served
 from raytrainer._checkpoint.format import MANIFEST, Checkpoint
+from raytrainer._checkpoint.trained import Trained
 from raytrainer._driver.history import Point
 from raytrainer._errors import CheckpointError
 from raytrainer._secrets import redact
 from raytrainer._storage import Location
 from raytrainer._tracking.destination import Destination
+from raytrainer._tracking.model import PACKAGE, PackedTask
 
 IDENTITY_TAG = "raytrainer.identity"
 MOST_POINTS_PER_CALL = 1000
 _MOST_PARAMS_PER_CALL = 100
 _LONGEST_KEY, _LONGEST_VALUE = 250, 6000
-_CHECKPOINTS = "checkpoints"
+_CHECKPOINTS, _MODEL = "checkpoints", "model"
+_CHECKPOINT_TAG = "raytrainer.checkpoint"
 _AS_MODEL_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on GenAI traces
 
 
@@ -67,6 +71,7 @@ class MlflowRun:
             else self._client.create_run(experiment, tags={IDENTITY_TAG: identity}, run_name=name)
         )
         self.id: str = run.info.run_id
+        self._experiment_id = experiment
         self._uri, self._artifact_uri = destination.uri, run.info.artifact_uri
         self._params: dict[str, str] = run.data.params
         # MLflow can't delete a point, so replayed steps are skipped by a high-water mark for each key.
@@ -137,6 +142,34 @@ class MlflowRun:
             self._repository().delete_artifacts(f"{_CHECKPOINTS}/{name}")
             del uploaded[name]
         return bool(missing)
+
+    def log_model(self, task: PackedTask, folder: Location) -> None:
+        """Once for each checkpoint. `runs:/<id>/model` then gives the newest."""
+        client = self._client
+        mine = client.search_logged_models([self._experiment_id], f"source_run_id = '{self.id}'")
+        model = next((each for each in mine if each.tags.get(_CHECKPOINT_TAG) == folder.name), None)
+        if model and model.status == "READY":
+            return
+        checkpoint = Checkpoint.open(folder)
+        with tempfile.TemporaryDirectory() as scratch:
+            data, packed = Path(scratch, "task"), os.path.join(scratch, _MODEL)
+            _served.write_data(data, task.pickled, Trained.read(checkpoint))
+            model = model or client.create_logged_model(
+                self._experiment_id, _MODEL, self.id, tags={_CHECKPOINT_TAG: folder.name}
+            )
+            self._mlflow.pyfunc.save_model(
+                packed,
+                loader_module=_served.__name__,
+                data_path=str(data),
+                code_paths=[str(PACKAGE)],
+                pip_requirements=task.requirements(),
+                mlflow_model=self._mlflow.models.Model(run_id=self.id, model_id=model.model_id),
+            )
+            client.log_model_artifacts(model.model_id, packed)
+        output = self._mlflow.entities.LoggedModelOutput(model.model_id, checkpoint.manifest["step"])
+        if model not in mine:
+            client.log_outputs(self.id, [output])
+        client.finalize_logged_model(model.model_id, "READY")
 
     def _list_checkpoints(self) -> dict[str, bool]:
         """Each checkpoint folder in MLflow, and whether it is whole."""

@@ -1,6 +1,7 @@
 """The tables that the console prints."""
 
 import re
+from typing import Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,7 +22,7 @@ def number(value: float) -> str:
 
 
 def closing_table(history: pa.Table, run: Run) -> Table:
-    table = _table("metric", "best", "epoch", "last", "epoch")
+    table = plain_table("metric", "best", "epoch", "last", "epoch")
     for key in sorted(pc.unique(history["key"]).to_pylist()):
         if not _NO_SCORE.search(key):
             points = history.filter(pc.field("key") == key)
@@ -35,7 +36,7 @@ def closing_table(history: pa.Table, run: Run) -> Table:
 
 
 def profile_table(profile: Profile, steps: int) -> Table:
-    table = _table("layer", "forward ms a step", "backward ms a step")
+    table = plain_table("layer", "forward ms a step", "backward ms a step")
     slowest = set(sorted(profile.layers, key=lambda layer: -layer[1] - layer[2])[:_MOST_LAYERS])
     for name, forward, backward in filter(slowest.__contains__, profile.layers):
         table.add_row(Text(name), f"{forward / steps:.3f}", f"{backward / steps:.3f}")
@@ -50,9 +51,9 @@ def _direction(key: str, run: Run) -> str | None:
     return likely_mode(key)
 
 
-def _table(first: str, *others: str) -> Table:
+def plain_table(first: str, *others: str, justify: Literal["left", "right"] = "right") -> Table:
     table = Table(box=box.SIMPLE_HEAD)
     table.add_column(first, overflow="fold")
     for heading in others:
-        table.add_column(heading, justify="right")
+        table.add_column(Text(heading), justify=justify, overflow="fold")
     return table

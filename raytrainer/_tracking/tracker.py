@@ -29,6 +29,7 @@ from raytrainer._settings import Cluster
 from raytrainer._storage import Location
 from raytrainer._tracking.destination import Destination
 from raytrainer._tracking.mlflow_run import MOST_POINTS_PER_CALL, MlflowRun
+from raytrainer._tracking.model import PackedTask
 
 log = logging.getLogger(__name__)
 
@@ -40,14 +41,16 @@ _FLUSH_SECONDS, _ABORT_SECONDS, _SLOW_BYTES_PER_SECOND = 30.0, 0.5, 5e6
 
 class Tracker(Reporter):
     def __init__(
-        self, destination: Destination, folder: Location, cluster: Cluster, check_claim: Callable[[], None]
+        self,
+        destination: Destination,
+        folder: Location,
+        cluster: Cluster,
+        check_claim: Callable[[], None],
+        model: PackedTask | None = None,
     ) -> None:
-        self._destination, self._folder, self._cluster, self._check_claim = (
-            destination,
-            folder,
-            cluster,
-            check_claim,
-        )
+        self._destination, self._folder, self._cluster = destination, folder, cluster
+        self._check_claim, self._model = check_claim, model
+        self._model_checkpoint: Location | None = None
         self._points: deque[Point] = deque()
         self._chores: deque[Callable[[MlflowRun], None]] = deque()
         self._checkpoints: list[Location] = []
@@ -94,6 +97,9 @@ class Tracker(Reporter):
     def ended(self, outcome: Outcome, result: Result) -> None:
         if self._thread is None:
             return
+        if outcome == "finished":
+            chosen = result.best_checkpoint or result.checkpoint
+            self._model_checkpoint = next((each for each in self._checkpoints if str(each) == chosen), None)
         self._status = _STATUS.get(outcome)
         self._abandoned = self._status is None  # the run belongs to the newer driver
         self._last_success, self._failures = time.monotonic(), min(self._failures, 1)
@@ -125,7 +131,8 @@ class Tracker(Reporter):
             sizes = [
                 (folder / name).size() or 0 for folder in self._checkpoints[-1:] for name in folder.children()
             ]
-            return _FLUSH_SECONDS + max(sizes, default=0) / _SLOW_BYTES_PER_SECOND
+            largest_upload = sum(sizes) if self._model else max(sizes, default=0)
+            return _FLUSH_SECONDS + largest_upload / _SLOW_BYTES_PER_SECOND
         return _FLUSH_SECONDS
 
     def _work(self, identity: str) -> None:
@@ -140,6 +147,9 @@ class Tracker(Reporter):
                     run.set_status(status)
                 self._mirror(run)
                 if status:
+                    if self._model and self._model_checkpoint:
+                        self._last_success = time.monotonic()
+                        run.log_model(self._model, self._model_checkpoint)
                     return
                 self._failures = 0
             except SupersededError:

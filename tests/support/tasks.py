@@ -34,6 +34,9 @@ class Mlp(rt.Task):
     def compute_loss(self, batch):
         return F.cross_entropy(self.net(batch["x"]), batch["y"])
 
+    def predict_step(self, batch):
+        return {"logits": self.net(batch["x"])}
+
     def configure_optimizers(self, total_steps):
         optimizer = self.optimizer(self.parameters())
         return (optimizer, self.schedule(optimizer, total_steps)) if self.schedule else optimizer

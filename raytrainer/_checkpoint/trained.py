@@ -1,0 +1,49 @@
+"""What inference needs of a checkpoint, in one piece that travels: workers then need no storage."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from raytrainer._checkpoint.format import Checkpoint
+from raytrainer._checkpoint.parts import Parts, serialize
+from raytrainer._errors import ConfigError
+from raytrainer._settings import Plan
+from raytrainer._state import MODULE_VERSIONS, fetch_whole
+
+_SETTINGS = ("micro_batch_size", "precision", "seed", "bitwise", "dtype")
+
+
+@dataclass(frozen=True)
+class Trained:
+    weights: bytes = field(repr=False)
+    """A part that holds the model alone."""
+    settings: dict[str, Any]
+    """Those of the plan that shape a forward pass."""
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> Self:
+        saved, facts = checkpoint.state(), checkpoint.manifest["facts"]
+        weights = serialize(fetch_whole(saved, [MODULE_VERSIONS, *saved.under("model")]))
+        return cls(weights, {name: facts[f"plan.{name}"] for name in _SETTINGS})
+
+    def state(self) -> Parts:
+        return Parts.of(self.weights)
+
+    def plan(self, micro_batch_size: int | None = None, precision: Any = None) -> Plan:
+        """One pass over the data. What is unset stays as it was in training."""
+        if precision not in (None, "fp32", "bf16", "fp16"):
+            raise ConfigError(f"precision is {precision!r}. It must be 'fp32', 'bf16', 'fp16' or None.")
+        rows = self.settings["micro_batch_size"] if micro_batch_size is None else micro_batch_size
+        try:
+            return Plan(
+                batch_size=rows,
+                micro_batch_size=rows,
+                epochs=1,
+                shuffle=False,
+                seed=self.settings["seed"],
+                precision=None if precision == "fp32" else precision or self.settings["precision"],
+                bitwise=self.settings["bitwise"],
+            )
+        except ConfigError:
+            raise ConfigError(
+                f"micro_batch_size is {rows!r}. It must be a whole number of 1 or more."
+            ) from None

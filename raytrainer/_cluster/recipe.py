@@ -1,0 +1,54 @@
+"""All that a new process needs to compute what the caller's would."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+import ray.cloudpickle
+import torch
+
+from raytrainer._cluster.allocator import keep_freed_memory
+from raytrainer._cluster.placement import Placement
+from raytrainer._driver.blame import blaming
+from raytrainer._engine.device import Numerics, choose_device
+from raytrainer._engine.task import Task
+from raytrainer._errors import ConfigError
+from raytrainer._settings import Plan
+from raytrainer._storage import Location
+
+
+def pickle_task(make_task: Callable[[], Task]) -> bytes:
+    try:
+        return ray.cloudpickle.dumps(make_task)
+    except Exception as error:
+        raise ConfigError(
+            f"make_task can't be sent to the workers: {error}. Open files, locks and connections inside the "
+            "task's constructor instead of passing them in."
+        ) from None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    pickled_task: bytes
+    plan: Plan
+    placement: Placement
+    sharded: bool = False
+    probe: Location | None = None
+    """For training: where to prove that the storage is shared."""
+    trained: Any = None
+    """For inference: a reference to the weights."""
+    import_paths: list[str] = field(default_factory=lambda: [os.path.abspath(path) for path in sys.path])
+    numerics: Numerics = field(default_factory=Numerics.current)
+
+    def adopt(self) -> tuple[Callable[[], Task], torch.device]:
+        """Set this process up."""
+        sys.path += [path for path in self.import_paths if path not in sys.path and os.path.isdir(path)]
+        with blaming(lambda: f"The worker on {ray.util.get_node_ip_address()}, importing the task,"):
+            make_task = ray.cloudpickle.loads(self.pickled_task)
+        keep_freed_memory()
+        self.numerics.adopt()
+        torch.set_num_threads(self.placement.threads)
+        return make_task, choose_device(self.placement.device)

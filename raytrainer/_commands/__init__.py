@@ -1,0 +1,1 @@
+"""What the `raytrainer` command does with stored runs. None of it starts Ray."""

@@ -1,0 +1,34 @@
+"""A task's tensors by the names that they have without `torch.compile` or a checkpointing wrapper.
+
+Those change how fast a task runs and not what it holds, so its checkpoints open with and without them.
+Their private attribute names are used nowhere else.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+_COMPILED = "_orig_mod"
+_WRAPPERS = (_COMPILED, "_checkpoint_wrapped_module")
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def parameters_of(task: nn.Module) -> dict[str, nn.Parameter]:
+    return {plain_name(name): parameter for name, parameter in task.named_parameters()}
+
+
+def weights_of(task: nn.Module, keep_vars: bool = False) -> dict[str, Any]:
+    return {plain_name(name): value for name, value in task.state_dict(keep_vars=keep_vars).items()}
+
+
+def uncompiled_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The modules that can take a hook without being compiled anew."""
+    if getattr(module, "_compiled_call_impl", None) is None:
+        yield path, module
+        for name, child in module.named_children():
+            if name != _COMPILED:
+                yield from uncompiled_modules(child, f"{path}.{name}".lstrip("."))

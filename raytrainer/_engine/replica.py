@@ -1,0 +1,122 @@
+"""A task on its device, and all that it does without an optimizer: validating and predicting."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from raytrainer._engine import losses
+from raytrainer._engine.batches import move
+from raytrainer._engine.clock import Stopwatch
+from raytrainer._engine.device import reseed
+from raytrainer._engine.group import Group
+from raytrainer._engine.losses import Output, Weights
+from raytrainer._engine.metrics import MetricSet, check_metrics
+from raytrainer._engine.task import Task, check_is_task, overrides
+from raytrainer._errors import TaskError
+from raytrainer._settings import Plan
+
+Columns = dict[str, np.ndarray]
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def build_task(make_task: Callable[[], Task], plan: Plan, device: torch.device) -> Task:
+    if plan.bitwise:
+        torch.set_num_threads(1)  # kernels split their sums by thread, initializers' too
+    reseed(device, plan.seed, "construct")
+    task = make_task()
+    check_is_task(type(task))
+    task.place(device)
+    return task
+
+
+class Replica:
+    """All workers call `validate` together."""
+
+    def __init__(
+        self, task: Task, plan: Plan, device: torch.device, group: Group, stopwatch: Stopwatch
+    ) -> None:
+        self.task, self.plan, self.device, self.group, self.stopwatch = task, plan, device, group, stopwatch
+
+    @cached_property
+    def metric_templates(self) -> dict[str, Any]:
+        return check_metrics(self.task.configure_metrics())
+
+    @torch.no_grad()
+    def validate(self, micro_batches: Iterable[tuple[int, int, Columns]]) -> dict[str, float]:
+        """Score this worker's (index, rows, columns). Rank 0 gets the values over all workers' rows."""
+        task, metrics = self.task, MetricSet(self.metric_templates, self.device, self.group)
+        # Terms are summed only by compute_loss's rule: a sum of accuracies would pass for a loss.
+        plain = not overrides(type(task), "validation_step")
+        records = []
+        task.eval()
+        for index, rows, columns in micro_batches:
+            self.group.check_open()
+            batch, weights = self.collate(columns, rows, "validate", index)
+            with self.autocast():
+                returned = task.validation_step(self.to_device(batch))
+            output = Output.read(
+                returned, self.metric_templates, "compute_loss" if plain else "validation_step"
+            )
+            metrics.update("", output.metric_arguments)
+            if self.plan.bitwise:
+                metrics.set_aside()
+            values = losses.to_floats(list(output.scalars.values()))
+            records.append((dict(zip(output.scalars, values, strict=True)), weights))
+            self.stopwatch.lap("validate")
+        records = [record for share in self.group.share(records) for record in share]
+        totals = losses.total_weights([weights for _, weights in records]) if plain else None
+        scores = {
+            term: mean.value for term, mean in losses.means_of(records, totals).items()
+        } | metrics.compute()
+        task.train()
+        return scores
+
+    @torch.no_grad()
+    def predict(self, index: int, rows: int, columns: Columns) -> dict[str, Any]:
+        """One micro-batch's output columns, as arrays or lists."""
+        self.reseed("predict", index)
+        batch = self.task.collate(columns)
+        with self.autocast():
+            returned = self.task.predict_step(self.to_device(batch))
+        outputs = returned if isinstance(returned, Mapping) else {"prediction": returned}
+        return {str(name): _output_column(name, value, rows) for name, value in outputs.items()}
+
+    def collate(self, columns: Columns, rows: int, *place: int | str) -> tuple[Any, Weights]:
+        self.reseed(*place)
+        batch = self.task.collate(columns)
+        return batch, losses.read_weights(self.task.loss_weight(batch), rows)
+
+    def reseed(self, *place: int | str) -> None:
+        reseed(self.device, self.plan.seed, *place)
+
+    def to_device(self, batch: Any) -> Any:
+        return move(batch, self.device)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        precision = self.plan.precision
+        return torch.autocast(self.device.type, _AUTOCAST[precision]) if precision else nullcontext()
+
+
+def _output_column(name: Any, value: Any, rows: int) -> Any:
+    value = _off_the_device(value)
+    shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", None)
+    if not shape or shape[0] != rows:
+        what = f"a {type(value).__name__}" if shape is None else f"the shape {tuple(shape)}"
+        raise TaskError(
+            f"predict_step returned {what} as {name!r} for {rows} rows. Return a dict of tensors, arrays or "
+            "lists, each with one entry for every row."
+        )
+    return value
+
+
+def _off_the_device(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        value = (value.float() if value.dtype in _AUTOCAST.values() else value).numpy(force=True)
+        return value.copy() if value.ndim else value[()]  # a copy: the task may reuse its memory
+    if isinstance(value, Mapping):
+        return {key: _off_the_device(item) for key, item in value.items()}
+    return list(map(_off_the_device, value)) if isinstance(value, list | tuple) else value

@@ -1,0 +1,138 @@
+"""The public functions that start from a checkpoint: `load`, `evaluate` and `predict`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import pyarrow as pa
+
+from raytrainer._checkpoint.trained import Trained
+from raytrainer._data.feed import IndexedFeed, check_not_empty
+from raytrainer._data.sources import RayDataset, Source, read_here, resolve
+from raytrainer._doors import as_cluster, opened
+from raytrainer._driver.blame import blaming
+from raytrainer._driver.crew import Crew, LocalCrew
+from raytrainer._driver.predictor import Predictor, check_kept
+from raytrainer._driver.scoring import Scorer, score
+from raytrainer._engine.device import borrowed_process, choose_device
+from raytrainer._engine.state import load_weights
+from raytrainer._engine.task import Task, check_is_task, check_predicts
+from raytrainer._errors import ConfigError
+from raytrainer._preflight import check_make_task
+from raytrainer._settings import Cluster, Plan
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
+    from ray.train import ScalingConfig
+
+TaskT = TypeVar("TaskT", bound=Task)
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+def load(make_task: Callable[[], TaskT], checkpoint: Any) -> TaskT:
+    """The task with a checkpoint's weights, in eval mode on the CPU. It needs no cluster.
+
+    `checkpoint` is a path or URI, an MLflow `runs:/` URI, or a `ray.train.Checkpoint`.
+    """
+    check_make_task(make_task, check_is_task)
+    with opened(checkpoint) as stored:
+        saved = stored.state()
+        with blaming(lambda: "The task, while it was built and loaded,"):
+            task = make_task().cpu()
+            load_weights(task, saved)
+            task.eval()
+    return task
+
+
+def evaluate(
+    make_task: Callable[[], Task],
+    data: Any,
+    *,
+    checkpoint: Any,
+    cluster: "Cluster | ScalingConfig" = Cluster(),
+    micro_batch_size: int | None = None,
+    precision: Precision | None = None,
+) -> dict[str, float]:
+    """Score a checkpoint on `data`, as validation would. Unset arguments come from the checkpoint."""
+    check_make_task(make_task, check_is_task)
+    cluster, source, trained = as_cluster(cluster), resolve(data, "evaluation"), _read(checkpoint)
+    plan = trained.plan(micro_batch_size, precision)
+    crew: Crew
+    with ExitStack() as stack:
+        if cluster.workers == 0:
+            stack.enter_context(borrowed_process(device := choose_device(cluster.device)))
+            crew = LocalCrew(Scorer(make_task, plan, device, trained), str(device))
+            feed = _read_for_this_process(source, stack, plan, cluster)
+        else:
+            import ray
+
+            from raytrainer._cluster.recipe import Recipe, pickle_task
+            from raytrainer._cluster.site import RaySite
+
+            pickled, site = pickle_task(make_task), RaySite(stack, plan, cluster)
+            recipe = Recipe(pickled, plan, site.place(), trained=ray.put(trained))
+            crew, feed = site.start(recipe, partial(site.read_once, source))
+        check_not_empty(feed.rows, "evaluation")
+        return score(crew, feed.head(), cluster.max_restarts)
+
+
+def predict(
+    make_task: Callable[[], Task],
+    data: Any,
+    *,
+    checkpoint: Any,
+    cluster: "Cluster | ScalingConfig" = Cluster(),
+    micro_batch_size: int | None = None,
+    precision: Precision | None = None,
+    keep_columns: Sequence[str] = (),
+) -> "Dataset":
+    """A lazy data set of `keep_columns` and `predict_step`'s outputs, in the order of `data`.
+
+    The result lives in Ray, so a Ray that this call starts stays up. With 0 workers it is computed at once.
+    """
+    import ray.data
+
+    from raytrainer._cluster import feeds, runtime
+    from raytrainer._cluster.placement import place
+    from raytrainer._cluster.predictions import predictions
+    from raytrainer._cluster.recipe import Recipe, pickle_task
+
+    check_make_task(make_task, check_predicts)
+    kept = _names(keep_columns)
+    cluster, source, trained = as_cluster(cluster), resolve(data, "prediction"), _read(checkpoint)
+    plan = trained.plan(micro_batch_size, precision)
+    if not isinstance(source, RayDataset):
+        check_kept(kept, source.schema.names)
+    own = runtime.connect_for_good(cluster)
+    if cluster.workers != 0:
+        placement = place(cluster, runtime.capacity(own=own), streams=True)
+        return predictions(
+            source, Recipe(pickle_task(make_task), plan, placement, trained=ray.put(trained)), kept
+        )
+    with ExitStack() as stack:
+        stack.enter_context(borrowed_process(device := choose_device(cluster.device)))
+        feed = _read_for_this_process(source, stack, plan, cluster)
+        check_not_empty(feed.rows, "prediction")
+        rows = pa.concat_tables([block.load() for block in feed.blocks], promote_options="permissive")
+        return feeds.in_order(ray.data.from_arrow(Predictor(make_task, trained, plan, device, kept)(rows)))
+
+
+def _read(checkpoint: Any) -> Trained:
+    with opened(checkpoint) as stored:
+        return Trained.read(stored)
+
+
+def _read_for_this_process(source: Source, stack: ExitStack, plan: Plan, cluster: Cluster) -> IndexedFeed:
+    if not isinstance(source, RayDataset):
+        return read_here(source, plan)
+    from raytrainer._cluster.site import RaySite
+
+    return RaySite(stack, plan, cluster).read_once(source, lambda: None)
+
+
+def _names(columns: Any) -> list[str]:
+    names = [columns] if isinstance(columns, str) else columns or []
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise ConfigError(f"keep_columns is {columns!r}. Pass a list of column names.")
+    return list(dict.fromkeys(names))

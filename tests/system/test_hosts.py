@@ -1,0 +1,117 @@
+"""`fit` where people call it: in a notebook, more than once, and in Ray Tune's trials."""
+
+import textwrap
+
+import nbformat
+import pytest
+import ray
+import ray.train
+import torch
+from nbclient import NotebookClient
+from pyarrow import parquet
+from ray import tune
+
+import raytrainer as rt
+from support.plain import plain_loop
+from support.processes import wait_until
+from support.tasks import Mlp, table
+
+PLAN = rt.Plan(batch_size=12, micro_batch_size=3, epochs=2, shuffle=False)
+
+
+def test_a_notebook_trains_its_own_class_twice_and_predicts(tmp_path):
+    cells = [
+        """
+        import pyarrow as pa, ray, torch, raytrainer as rt
+
+        class Line(rt.Task):
+            def __init__(self):
+                super().__init__()
+                self.slope = torch.nn.Parameter(torch.zeros(()))
+            def compute_loss(self, batch):
+                return (self.predict_step(batch) - batch["y"]).square().mean()
+            def predict_step(self, batch):
+                return self.slope * batch["x"]
+            def configure_optimizers(self, total_steps):
+                return torch.optim.SGD(self.parameters(), 0.25)
+
+        data, plan = pa.table({"x": [1.0, -1.0], "y": [4.0, -4.0]}), rt.Plan(batch_size=2, micro_batch_size=1, steps=2)
+        """,
+        "first = rt.fit(Line, data, plan=plan, cluster=rt.Cluster(workers=2)); assert not ray.is_initialized()",
+        "second = rt.fit(Line, data, data, plan=plan, run=rt.Run(initial_weights=first.checkpoint))",
+        "[row['prediction'] for row in rt.predict(Line, data, checkpoint=second.checkpoint).take_all()]",
+        "rt.evaluate(Line, data, checkpoint=first.checkpoint)",
+    ]
+    notebook = nbformat.v4.new_notebook(
+        cells=[nbformat.v4.new_code_cell(textwrap.dedent(cell)) for cell in cells]
+    )
+    NotebookClient(notebook, timeout=200, resources={"metadata": {"path": str(tmp_path)}}).execute()
+    shown = [
+        [out.get("text") or out["data"]["text/plain"] for out in cell.outputs] for cell in notebook.cells
+    ]
+    assert all("Finished: completed" in "".join(outputs) for outputs in shown[1:3])
+    assert (shown[3][-1], shown[4][-1]) == ("[3.75, -3.75]", "{'loss': 1.0}")
+
+
+@pytest.fixture(scope="module")
+def two_cpus():
+    ray.init(address="local", num_cpus=2, include_dashboard=False)
+    yield
+    ray.shutdown()
+
+
+def tuned(trial, tmp_path, rates, **options):
+    config = tune.RunConfig(storage_path=str(tmp_path / "tune"), verbose=0, **options)
+    results = tune.Tuner(trial, param_space={"rate": tune.grid_search(rates)}, run_config=config).fit()
+    assert not results.errors
+    return {result.config["rate"]: result.metrics for result in results}
+
+
+def test_trials_that_hold_every_cpu_train_side_by_side(two_cpus, tmp_path):
+    parquet.write_table(table(), tmp_path / "rows.parquet")
+
+    def sgd_at(rate):
+        return lambda: Mlp(lambda parameters: torch.optim.SGD(parameters, rate))
+
+    def trial(config):
+        def meet(event):
+            if isinstance(event, rt.events.RunStarted):
+                (tmp_path / f"started {config['rate']}").touch()
+                wait_until(lambda: len(list(tmp_path.glob("started*"))) == 2, "the other trial")
+
+        torch.set_default_dtype(torch.float64)
+        run = rt.Run(storage=tmp_path / "runs", tracking_uri=f"sqlite:///{tmp_path}/mlflow.db", log_every=1)
+        cluster = ray.train.ScalingConfig(num_workers=2)
+        result = rt.fit(
+            sgd_at(config["rate"]),
+            tmp_path / "rows.parquet",
+            plan=PLAN,
+            cluster=cluster,
+            run=run,
+            callbacks=[meet],
+        )
+        tune.report({"loss": result.metrics["train/loss"], "run": result.run_id})
+
+    found = tuned(trial, tmp_path, [0.1, 0.3])
+    for rate, metrics in found.items():
+        assert metrics["loss"] == pytest.approx(plain_loop(sgd_at(rate), table()).losses[-1], abs=1e-9)
+    assert len({metrics["run"] for metrics in found.values()} - {None}) == 2
+
+
+def test_workers_take_a_trials_further_bundles_and_end_when_tune_stops_it(two_cpus, tmp_path):
+    class InBundle(Mlp):
+        def compute_loss(self, batch):
+            assert ray.util.get_current_placement_group()
+            return super().compute_loss(batch)
+
+    def trial(config):
+        def report(event):
+            if isinstance(event, rt.events.Validated):
+                tune.report({**event.metrics, "epoch": event.epoch})
+
+        plan, run = rt.Plan(batch_size=12, epochs=10**6), rt.Run(storage=tmp_path / "runs", track=False)
+        rt.fit(InBundle, table(), table(), plan=plan, run=run, callbacks=[report])
+
+    bundles = tune.PlacementGroupFactory([{"CPU": 1}, {"CPU": 1}])
+    assert tuned(tune.with_resources(trial, bundles), tmp_path, [0], stop={"epoch": 2})[0]["epoch"] == 2
+    wait_until(lambda: ray.available_resources().get("CPU") == 2, "the trial's workers to end")

@@ -1,0 +1,126 @@
+"""Any torchmetrics metric gives, over workers and micro-batches, what one call on the whole split gives."""
+
+import pytest
+import torch
+import torchmetrics as tm
+from sklearn import metrics as sklearn
+from torchmetrics import classification as cls
+from torchmetrics import clustering, nominal, regression, retrieval, text, wrappers
+
+from raytrainer._engine.metrics import _flatten
+from support.plain import interrupted, tensors
+from support.tasks import Mlp, table
+
+ROWS = 101
+
+
+def arguments(batch):
+    x, y, ids = batch["x"], batch["y"], batch["id"]
+    # Small scores, so that whole micro-batches of these logits lie in [0, 1].
+    logits, binary = x[:, :3] / 4 + 0.3, (y > 0).long()
+    words = [" ".join(["a", "b", "c", "d", "e"][: 1 + i % 5]) for i in ids.tolist()]
+    return {
+        "logit": (logits[:, 0], binary),
+        "chance": (logits[:, 0].sigmoid(), binary),
+        "hard": (ids % 2, binary),
+        "classes": (logits, y),
+        "labels": (logits, (x[:, 2:] > 1).long()),
+        "numbers": (x[:, 0], x[:, 1]),
+        "clusters": (ids % 4, y),
+        "value": (x[:, 0],),
+        "queries": {"preds": x[:, 0].sigmoid(), "target": binary, "indexes": ids % 7},
+        "words": (words, ["a b c"] * len(words)),
+        "tokens": (logits[:, None], y[:, None]),
+    }
+
+
+class Undeclared(tm.Metric):
+    """A user's own, which doesn't say how its states merge."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("total", torch.tensor(0.0))
+
+    def update(self, values):
+        self.total += values.sum()
+
+    def compute(self):
+        return self.total
+
+
+def all_metrics():
+    return {
+        "logit.accuracy": cls.BinaryAccuracy(),
+        "logit.auroc": tm.AUROC("binary"),
+        "logit.binned": cls.BinaryAUROC(thresholds=20),
+        "logit.calibration": cls.BinaryCalibrationError(),
+        "logit.collection": tm.MetricCollection(
+            [cls.BinaryPrecision(), cls.BinaryRecall(), cls.BinaryF1Score()]
+        ),
+        "logit.sum": cls.BinaryPrecision() + cls.BinaryRecall(),
+        "chance.accuracy": cls.BinaryAccuracy(),
+        "chance.precision": cls.BinaryAveragePrecision(),
+        "hard.matthews": cls.BinaryMatthewsCorrCoef(),
+        "classes.auroc": tm.AUROC("multiclass", num_classes=3),
+        "classes.confusion": cls.MulticlassConfusionMatrix(3),
+        "classes.top2": cls.MulticlassAccuracy(3, top_k=2),
+        "classes.kappa": cls.MulticlassCohenKappa(3),
+        "classes.each": wrappers.ClasswiseWrapper(cls.MulticlassF1Score(3, average=None)),
+        "labels.f1": cls.MultilabelF1Score(3),
+        "labels.exact": cls.MultilabelExactMatch(3),
+        "numbers.pearson": regression.PearsonCorrCoef(),
+        "numbers.spearman": regression.SpearmanCorrCoef(),
+        "numbers.kendall": regression.KendallRankCorrCoef(),
+        "numbers.concordance": regression.ConcordanceCorrCoef(),
+        "numbers.r2": regression.R2Score(),
+        "numbers.variance": regression.ExplainedVariance(),
+        "numbers.rmse": regression.MeanSquaredError(squared=False),
+        "numbers.normalized": regression.NormalizedRootMeanSquaredError("std"),
+        "numbers.range": regression.NormalizedRootMeanSquaredError("range"),
+        "numbers.extremes": wrappers.MinMaxMetric(regression.MeanAbsoluteError()),
+        "clusters.information": clustering.MutualInfoScore(),
+        "clusters.cramers": nominal.CramersV(4),
+        "value.own": Undeclared(),
+        "value.max": tm.MaxMetric(),
+        "value.mean": tm.MeanMetric(),
+        "queries.map": retrieval.RetrievalMAP(),
+        "words.errors": text.WordErrorRate(),
+        "words.distance": text.EditDistance(),
+        "tokens.perplexity": text.Perplexity(),
+    }
+
+
+class Measured(Mlp):
+    def compute_loss(self, batch):
+        given = arguments(batch)
+        return {"loss": super().compute_loss(batch)} | {
+            name: given[name.partition(".")[0]] for name in self.names
+        }
+
+    def configure_metrics(self):
+        self.names = list(metrics := all_metrics())
+        return metrics
+
+
+def over_the_whole_split():
+    given, values = arguments(tensors(table(ROWS))), {}
+    for name, metric in all_metrics().items():
+        each = given[name.partition(".")[0]]
+        metric.update(**each) if isinstance(each, dict) else metric.update(*each)
+        values |= _flatten(name, metric.compute())
+    return values
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("before", "after", "bitwise"), [(3, 2, False), (1, 4, True)])
+def test_metrics_of_every_family_are_exact_through_a_resume(fit, before, after, bitwise):
+    settings = {"epochs": 1, "name": "run", "bitwise": bitwise}
+    interrupted(fit, 4, Measured, table(ROWS), table(ROWS), workers=before, **settings)
+    found = fit(Measured, table(ROWS), table(ROWS), workers=after, **settings).metrics
+    expected = over_the_whole_split()
+    for split in ("train", "valid"):
+        assert {key: found[f"{split}/{key}"] for key in expected} == pytest.approx(expected, abs=1e-5)
+    logit, binary = arguments(tensors(table(ROWS)))["logit"]
+    assert any(((part >= 0) & (part <= 1)).all() for part in logit.split(3))
+    assert found["valid/logit.auroc"] == pytest.approx(sklearn.roc_auc_score(binary, logit))
+    assert found["valid/logit.accuracy"] == pytest.approx(sklearn.accuracy_score(binary, logit > 0))
