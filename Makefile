@@ -35,3 +35,4 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/throughput.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/soak.py
+	$(BIN)/python benchmarks/data.py

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from raytrainer._cli import launch
     from raytrainer._driver.result import Result
     from raytrainer._engine.task import Task
+    from raytrainer._files import Files
     from raytrainer._inference import evaluate, load, predict
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "DataError",
     "EarlyStopping",
     "Error",
+    "Files",
     "Interrupted",
     "Plan",
     "Result",
@@ -56,6 +58,7 @@ _HEAVY = {
     "evaluate": "_inference",
     "predict": "_inference",
     "launch": "_cli",
+    "Files": "_files",
     "Result": "_driver.result",
     "Task": "_engine.task",
 }

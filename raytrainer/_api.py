@@ -32,8 +32,8 @@ def fit(
 ) -> Result:
     """Train the task that `make_task()` builds, and return only when training is complete.
 
-    Data is a path, URI or pattern of Parquet files (or a list of them), a `ray.data.Dataset`, a pyarrow
-    table or a pandas frame. `valid` may be a dict of named sets. The same `run.name` resumes.
+    Data is a path, URI or pattern (or a list of them), `Files`, a `ray.data.Dataset`, a table or frame, or a
+    torch or Hugging Face data set. `valid` may be a dict of named sets. The same `run.name` resumes.
     A signal saves and raises `Interrupted`. Failures are subclasses of `Error`.
     """
     cluster = as_cluster(cluster)

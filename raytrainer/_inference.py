@@ -9,11 +9,14 @@ import pyarrow as pa
 
 from raytrainer._checkpoint.trained import Trained
 from raytrainer._data.feed import IndexedFeed, check_not_empty
-from raytrainer._data.sources import RayDataset, Source, read_here, resolve
+from raytrainer._data.files import Listed
+from raytrainer._data.opening import ThisProcess, open_in_order
+from raytrainer._data.sources import RayDataset, Source, columns_of, resolve
 from raytrainer._doors import as_cluster, opened
 from raytrainer._driver.blame import blaming
 from raytrainer._driver.crew import Crew, LocalCrew
 from raytrainer._driver.predictor import Predictor, check_kept
+from raytrainer._driver.reminder import awaiting_data
 from raytrainer._driver.scoring import Scorer, score
 from raytrainer._engine.device import borrowed_process, choose_device
 from raytrainer._engine.state import load_weights
@@ -56,14 +59,17 @@ def evaluate(
 ) -> dict[str, float]:
     """Score a checkpoint on `data`, as validation would. Unset arguments come from the checkpoint."""
     check_make_task(make_task, check_is_task)
-    cluster, source, trained = as_cluster(cluster), resolve(data, "evaluation"), _read(checkpoint)
-    plan = trained.plan(micro_batch_size, precision)
+    cluster, trained = as_cluster(cluster), _read(checkpoint)
+    plan, source = (
+        trained.plan(micro_batch_size, precision),
+        resolve(data, "evaluation", None, trained.classes),
+    )
     crew: Crew
     with ExitStack() as stack:
         if cluster.workers == 0:
             stack.enter_context(borrowed_process(device := choose_device(cluster.device)))
             crew = LocalCrew(Scorer(make_task, plan, device, trained), str(device))
-            feed = _read_for_this_process(source, stack, plan, cluster)
+            feed = _open_here(source, "evaluation", stack, plan, cluster)
         else:
             import ray
 
@@ -72,8 +78,7 @@ def evaluate(
 
             pickled, site = pickle_task(make_task), RaySite(stack, plan, cluster)
             recipe = Recipe(pickled, plan, site.place(), trained=ray.put(trained))
-            crew, feed = site.start(recipe, partial(site.read_once, source))
-        check_not_empty(feed.rows, "evaluation")
+            crew, feed = site.start(recipe, partial(site.open_in_order, source, "evaluation"))
         return score(crew, feed.head(), cluster.max_restarts)
 
 
@@ -94,26 +99,31 @@ def predict(
     import ray.data
 
     from raytrainer._cluster import feeds, runtime
+    from raytrainer._cluster.catalogs import RayHost
     from raytrainer._cluster.placement import place
     from raytrainer._cluster.predictions import predictions
     from raytrainer._cluster.recipe import Recipe, pickle_task
 
     check_make_task(make_task, check_predicts)
     kept = _names(keep_columns)
-    cluster, source, trained = as_cluster(cluster), resolve(data, "prediction"), _read(checkpoint)
-    plan = trained.plan(micro_batch_size, precision)
-    if not isinstance(source, RayDataset):
-        check_kept(kept, source.schema.names)
+    cluster, trained = as_cluster(cluster), _read(checkpoint)
+    plan, source = (
+        trained.plan(micro_batch_size, precision),
+        resolve(data, "prediction", None, trained.classes),
+    )
+    check_kept(kept, columns_of(source) or kept)
     own = runtime.connect_for_good(cluster)
-    if cluster.workers != 0:
-        placement = place(cluster, runtime.capacity(own=own), streams=True)
-        return predictions(
-            source, Recipe(pickle_task(make_task), plan, placement, trained=ray.put(trained)), kept
-        )
     with ExitStack() as stack:
+        if cluster.workers != 0:
+            if isinstance(source, Listed):
+                source = source.survey(RayHost(stack, awaiting_data(lambda: None), None).map)
+                check_not_empty(source.rows, "prediction")
+            placement = place(cluster, runtime.capacity(own=own), streams=True)
+            return predictions(
+                source, Recipe(pickle_task(make_task), plan, placement, trained=ray.put(trained)), kept
+            )
         stack.enter_context(borrowed_process(device := choose_device(cluster.device)))
-        feed = _read_for_this_process(source, stack, plan, cluster)
-        check_not_empty(feed.rows, "prediction")
+        feed = _open_here(source, "prediction", stack, plan, cluster)
         rows = pa.concat_tables([block.load() for block in feed.blocks], promote_options="permissive")
         return feeds.in_order(ray.data.from_arrow(Predictor(make_task, trained, plan, device, kept)(rows)))
 
@@ -123,12 +133,12 @@ def _read(checkpoint: Any) -> Trained:
         return Trained.read(stored)
 
 
-def _read_for_this_process(source: Source, stack: ExitStack, plan: Plan, cluster: Cluster) -> IndexedFeed:
+def _open_here(source: Source, label: str, stack: ExitStack, plan: Plan, cluster: Cluster) -> IndexedFeed:
     if not isinstance(source, RayDataset):
-        return read_here(source, plan)
+        return open_in_order(source, plan, ThisProcess(stack), label)
     from raytrainer._cluster.site import RaySite
 
-    return RaySite(stack, plan, cluster).read_once(source, lambda: None)
+    return RaySite(stack, plan, cluster).open_in_order(source, label, lambda: None)
 
 
 def _names(columns: Any) -> list[str]:

@@ -8,8 +8,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from raytrainer._checkpoint.store import RunStore, SupersededError
-from raytrainer._data.feed import Feed, IndexedFeed, check_not_empty
-from raytrainer._data.sources import RayDataset, read_here, resolve
+from raytrainer._data.feed import Feed, IndexedFeed
+from raytrainer._data.opening import ThisProcess, open_for_training, open_in_order
+from raytrainer._data.sources import RayDataset, classes_of, resolve
 from raytrainer._driver.callbacks import Callback, Callbacks
 from raytrainer._driver.crew import Crew, LocalCrew
 from raytrainer._driver.loop import Driver
@@ -54,7 +55,10 @@ class Job:
         self.make_task, self.plan, self.cluster, self.run = make_task, plan, cluster, run
         self.callbacks = Callbacks(callbacks)
         self.train = resolve(train, "training", plan)
-        self.valid = {prefix: resolve(data, "validation") for prefix, data in validation_sets(valid).items()}
+        self.valid = {
+            prefix: resolve(data, "validation", classes=classes_of(self.train))
+            for prefix, data in validation_sets(valid).items()
+        }
 
     def folder(self) -> Location:
         """Without `Run.name`, a new one each time."""
@@ -99,11 +103,9 @@ class Job:
         }
         if isinstance(train, RayDataset) or len(local) < len(self.valid):
             return crew, *self._open_feeds(self._connect(stack, session), crew.watch)
-        return (
-            crew,
-            read_here(train, plan),
-            {prefix: read_here(source, plan) for prefix, source in local.items()},
-        )
+        host = ThisProcess(stack)
+        valid = {prefix: open_in_order(source, plan, host, "validation") for prefix, source in local.items()}
+        return crew, open_for_training(train, plan, host), valid
 
     def _start_on_ray(self, stack: ExitStack, session: Session, make_crew: "MakeCrew | None") -> Parts:
         from raytrainer._cluster.recipe import Recipe, pickle_task
@@ -127,13 +129,15 @@ class Job:
         return site
 
     def _open_feeds(self, site: "RaySite", idle: Callable[[], None]) -> tuple[Feed, dict[str, IndexedFeed]]:
-        valid = {prefix: site.read_once(source, idle) for prefix, source in self.valid.items()}
-        return site.open_training_feed(self.train, idle), valid
+        valid = {
+            prefix: site.open_in_order(source, "validation", idle) for prefix, source in self.valid.items()
+        }
+        return site.open_for_training(self.train, idle), valid
 
 
 def _driver(session: Session, crew: Crew, train: Feed, valid: Mapping[str, IndexedFeed]) -> Driver:
     session.facts["data.train"] = train.fingerprint(awaiting_data(crew.watch))
+    session.facts["plan.shuffle_window"] = train.window
     for prefix, feed in valid.items():
-        check_not_empty(feed.rows, "validation")
         session.facts[f"data.{prefix.rstrip('/')}"] = feed.fingerprint()
     return Driver(session, crew, train, {prefix: feed.head() for prefix, feed in valid.items()})

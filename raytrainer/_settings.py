@@ -1,14 +1,12 @@
 """What is computed (`Plan`), where (`Cluster`), and what is recorded (`Run`)."""
 
 import difflib
-import math
-import numbers
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
+from raytrainer._checks import Checks, is_number, is_whole
 from raytrainer._errors import ConfigError
 
 
@@ -28,8 +26,8 @@ class Plan:
     """Seeds the initial weights, the order of rows and all randomness in a step."""
     shuffle: bool = True
     """Give each epoch an order of its own, instead of the data's."""
-    shuffle_window: int = 65_536
-    """Rows that are mixed together. Data no larger than this is fully shuffled."""
+    shuffle_window: int | None = None
+    """Rows that are mixed together. Unset: 65,536, or fewer where those would exceed 256 MiB."""
     drop_last: bool = False
     """Leave out an epoch's last step if it is short."""
     precision: Literal["bf16", "fp16"] | None = None
@@ -42,9 +40,9 @@ class Plan:
     """Identical bits at any worker count, at some cost in speed and memory."""
 
     def __post_init__(self) -> None:
-        check = _Checks(self)
-        check.whole("batch_size", "shuffle_window", least=1)
-        check.whole("micro_batch_size", "epochs", "steps", least=1, optional=True)
+        check = Checks(self)
+        check.whole("batch_size", least=1)
+        check.whole("micro_batch_size", "epochs", "steps", "shuffle_window", least=1, optional=True)
         check.whole("seed", least=0)
         check.flag("shuffle", "drop_last", "bitwise")
         check.positive("clip_grad_norm", optional=True)
@@ -78,10 +76,10 @@ class Cluster:
     """Keep a recent copy of the state in memory, so that a lost worker costs few steps."""
 
     def __post_init__(self) -> None:
-        check = _Checks(self)
+        check = Checks(self)
         if isinstance(self.workers, tuple | list):
             span = tuple(self.workers)
-            if len(span) != 2 or not all(map(_is_whole, span)) or not 1 <= span[0] <= span[1]:
+            if len(span) != 2 or not all(map(is_whole, span)) or not 1 <= span[0] <= span[1]:
                 check.refuse("workers", "a count, or (min, max) with 1 <= min <= max")
             check.store("workers", tuple(map(int, span)))
         else:
@@ -98,7 +96,7 @@ class Cluster:
         if self.device == "mps" and self.workers not in (None, 0, 1, (1, 1)):
             check.refuse("workers", "0 or 1 on MPS, which has one device")
         check.mapping("resources")
-        if not all(_is_number(amount) and amount >= 0 for amount in self.resources.values()):
+        if not all(is_number(amount) and amount >= 0 for amount in self.resources.values()):
             check.refuse("resources", "names with amounts of 0 or more, such as {'CPU': 4}")
 
 
@@ -142,7 +140,7 @@ class Run:
     """Differences that a resume accepts, such as plan.batch_size, data, params, model or optimizer."""
 
     def __post_init__(self) -> None:
-        check = _Checks(self)
+        check = Checks(self)
         check.text(
             "name", "storage", "tracking_uri", "experiment", "monitor", "initial_weights", "resume_from"
         )
@@ -154,9 +152,15 @@ class Run:
             check.refuse("track", "True with log_model, since the model goes to MLflow")
         check.whole("keep_last", least=1)
         check.choice("mode", "min", "max")
-        check.interval("log_every", "validate_every")
-        if self.checkpoint_every is not None:
-            check.interval("checkpoint_every")
+        for name in ["log_every", "validate_every"] + ["checkpoint_every"] * (
+            self.checkpoint_every is not None
+        ):
+            try:
+                Interval.parse(getattr(self, name))
+            except ValueError:
+                check.refuse(
+                    name, "a number of steps, or an interval such as '2 epochs', '30s', '10m' or '1h'"
+                )
         if self.initial_weights and self.resume_from:
             check.refuse("initial_weights", "left unset with resume_from, which brings its own weights")
         changes = self.allow_changes
@@ -214,73 +218,3 @@ def _is_folder_name(name: str) -> bool:
         and not re.search(r"^\.|[/\\]", name)
         and len(name.encode()) <= 200
     )
-
-
-def _is_whole(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and not math.isnan(value)
-
-
-class _Checks:
-    """Checks the fields of one settings object, and stores them as plain Python values."""
-
-    def __init__(self, settings: object) -> None:
-        self._settings = settings
-
-    def refuse(self, name: str, wanted: str) -> None:
-        value = getattr(self._settings, name)
-        raise ConfigError(
-            f"{type(self._settings).__name__}.{name} is {value!r}. It must be {wanted}."
-        ) from None
-
-    def store(self, name: str, value: Any) -> None:
-        object.__setattr__(self._settings, name, value)
-
-    def whole(self, *names: str, least: int, optional: bool = False) -> None:
-        for name, value in self._values(names, optional):
-            if not _is_whole(value) or value < least:
-                self.refuse(name, f"a whole number of {least} or more")
-            self.store(name, int(value))
-
-    def positive(self, *names: str, optional: bool = False) -> None:
-        for name, value in self._values(names, optional):
-            if not _is_number(value) or value <= 0:
-                self.refuse(name, "a number above 0")
-            self.store(name, float(value))
-
-    def flag(self, *names: str) -> None:
-        for name in names:
-            if not isinstance(getattr(self._settings, name), bool):
-                self.refuse(name, "True or False")
-
-    def choice(self, name: str, *choices: str | None) -> None:
-        if getattr(self._settings, name) not in choices:
-            self.refuse(name, " or ".join(map(repr, choices)))
-
-    def text(self, *names: str) -> None:
-        for name, value in self._values(names, optional=True):
-            if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-                self.refuse(name, "text that is not empty, or None")
-            self.store(name, os.fspath(value))
-
-    def mapping(self, name: str) -> None:
-        value = getattr(self._settings, name)
-        if not isinstance(value, Mapping | None) or not all(isinstance(key, str) for key in value or {}):
-            self.refuse(name, "a dict whose keys are text")
-        self.store(name, dict(value or {}))
-
-    def interval(self, *names: str) -> None:
-        for name, value in self._values(names, optional=False):
-            try:
-                Interval.parse(value)
-            except ValueError:
-                self.refuse(
-                    name, "a number of steps, or an interval such as '2 epochs', '30s', '10m' or '1h'"
-                )
-
-    def _values(self, names: Sequence[str], optional: bool) -> list[tuple[str, Any]]:
-        values = [(name, getattr(self._settings, name)) for name in names]
-        return [(name, value) for name, value in values if value is not None or not optional]

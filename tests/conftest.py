@@ -27,6 +27,7 @@ def pytest_configure(config):
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         MLFLOW_DISABLE_TELEMETRY="true",
         MLFLOW_MODEL_CATALOG_URI="",
+        AWS_EC2_METADATA_DISABLED="true",
         DO_NOT_TRACK="true",
         HF_HUB_OFFLINE="1",
         PYTHONPATH=str(Path(__file__).parent),

@@ -80,8 +80,8 @@ class NoOptimizer(rt.Task):
     ("change", "kind", "message"),
     [
         ({"train": "no/such/path"}, rt.DataError, "There is no file or folder at .*no/such/path"),
-        ({"train": "no/such/*.parquet"}, rt.DataError, "There are no Parquet files at"),
-        ({"train": __file__}, rt.DataError, "Can't read .* as Parquet"),
+        ({"train": "no/such/*.parquet"}, rt.DataError, "There are no data files at"),
+        ({"train": __file__}, rt.DataError, "The format of .* is unknown"),
         ({"train": table()[:0]}, rt.DataError, "The training data has no rows"),
         ({"train": []}, rt.DataError, "The training data has no rows"),
         ({"valid": table()[:0]}, rt.DataError, "The validation data has no rows"),

@@ -15,9 +15,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raytrainer as rt
-from raytrainer._data.feed import IndexedFeed, LocalBlock
-from raytrainer._data.fingerprint import fingerprint
+from raytrainer._data.feed import LocalBlock, View
+from raytrainer._data.fingerprint import fingerprint, leading
 from raytrainer._data.loader import Loader
+from raytrainer._data.order import Order
 from raytrainer._engine.batches import move
 from support.plain import assert_matches_plain, plain_loop
 from support.tasks import Mlp, table
@@ -122,11 +123,9 @@ def test_a_bad_file_is_named(fit, folder, content, message):
 
 def test_a_columns_type_depends_on_its_micro_batch_alone():
     parts = [[1, 2], [3, None], [5.5, 6.5], [7, 8]]
-    feed = IndexedFeed(
-        [LocalBlock(pa.table({"n": part})) for part in parts], rt.Plan(batch_size=1, epochs=1), {}
-    )
+    view = View(Order(8), tuple(LocalBlock(pa.table({"n": part})) for part in parts), 8)
     spans = [range(2), range(6, 8), range(2, 4), range(1, 3), range(5, 7), range(2)]
-    loaded = [columns["n"] for columns in Loader().read(feed.head(), spans, lambda: None)]
+    loaded = [columns["n"] for columns in Loader().read(view, spans, lambda: None)]
     assert "".join(column.dtype.kind for column in loaded) == "iififi"
     assert loaded[4].tolist() == [6.5, 7]
 
@@ -136,15 +135,15 @@ def test_a_columns_type_depends_on_its_micro_batch_alone():
 def test_a_fingerprint_ignores_how_the_rows_are_cut(cuts):
     data = pa.concat_tables([VARIED] * 3)
     edges = [0, *sorted(cuts), 12]
-    blocks = [LocalBlock(data[start:stop]) for start, stop in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
-    assert fingerprint(blocks) == fingerprint([LocalBlock(data.combine_chunks())])
-    assert fingerprint(blocks, rows=5) == fingerprint([LocalBlock(data[:5])])
+    blocks = [data[start:stop] for start, stop in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
+    assert fingerprint(blocks) == fingerprint([data.combine_chunks()])
+    assert fingerprint(leading(blocks, 5)) == fingerprint([data[:5]])
 
 
 @pytest.mark.parametrize("name", [name for name in VARIED.column_names if name != "price"])
 def test_a_fingerprint_names_the_column_whose_rows_moved(name):
     moved = VARIED.set_column(VARIED.column_names.index(name), name, VARIED[name].take([1, 0, 2, 3]))
-    before, after = fingerprint([LocalBlock(VARIED)]), fingerprint([LocalBlock(moved)])
+    before, after = fingerprint([VARIED]), fingerprint([moved])
     assert [key for key in before if before[key] != after[key]] == [f"values of {name}"]
 
 

@@ -1,5 +1,7 @@
 """The order covers each row once, whatever the size, batch, worker count, blocks or resume point."""
 
+from functools import partial
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -7,9 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raytrainer as rt
-from raytrainer._data.feed import IndexedFeed, LocalBlock
+from raytrainer._data.catalog import Catalog
+from raytrainer._data.feed import IndexedFeed, LocalBlock, Shape
+from raytrainer._data.formats.base import skipping
 from raytrainer._data.loader import Loader
-from raytrainer._data.order import Order
+from raytrainer._data.order import LANES, Order, window_for
+from raytrainer._data.paged import Page, PagedFeed
+from raytrainer._data.reader import Reader
+from raytrainer._data.shapes import describe_stretch, shape_of_blocks
 from raytrainer._data.steps import cut, deal, micro_batches, total_steps
 from raytrainer._data.stream import StreamedFeed
 
@@ -48,12 +55,34 @@ class Blocks:
         pass
 
 
+class Numbered(Catalog):
+    lanes = LANES
+
+    def __init__(self, rows, sizes):
+        self.rows, self.sizes, self.rows_read = rows, sizes, []
+
+    def tables(self, start):
+        for table in skipping(start, (block.table for block in Blocks(self.rows, self.sizes))):
+            self.rows_read += table["id"].to_pylist()
+            yield table
+
+    def cuts(self):
+        return [range(self.rows)]
+
+
+def stream_of(execute, plan):
+    return StreamedFeed(execute, plan, lambda blocks, skip, rows, idle: describe_stretch(blocks, skip, rows))
+
+
+def paged_feed_of(catalog, plan, page_rows):
+    shape = Shape(catalog.rows, window_for(plan, 8), LANES, {})
+    return PagedFeed(partial(Page, Reader(catalog)), plan, shape, page_rows, pages_in_view=2)
+
+
 def feed_of(rows, sizes, plan, streamed):
-    return (
-        StreamedFeed(lambda: Blocks(rows, sizes), plan, dict)
-        if streamed
-        else IndexedFeed(Blocks(rows, sizes), plan, {})
-    )
+    if streamed:
+        return stream_of(lambda: Blocks(rows, sizes), plan)
+    return IndexedFeed(blocks := list(Blocks(rows, sizes)), plan, shape_of_blocks(blocks, plan))
 
 
 def steps_of(feed, plan, workers, position=0, epoch=0):
@@ -101,9 +130,53 @@ def test_each_row_comes_once_in_the_same_steps_on_any_workers_from_any_resume_po
 
 
 @seeded
-@given(st.integers(1, 3000), st.integers(1, 4000), st.integers(0, 5), st.booleans())
-def test_an_epochs_order_is_a_permutation(rows, window, epoch, seekable):
-    assert sorted(Order(rows, window, 0, epoch, seekable).rows_at(range(rows))) == list(range(rows))
+@given(st.integers(40, 300), plans(), st.integers(1, 3), block_sizes, st.integers(1, 70), st.data())
+def test_data_comes_in_one_order_whether_it_is_held_or_read_page_by_page(
+    rows, plan, workers, sizes, page, data
+):
+    paged = paged_feed_of(Numbered(rows, sizes), plan, page)
+    for epoch in (0, 1, 0):
+        held = steps_of(feed_of(rows, [rows], plan, False), plan, 1, epoch=epoch)
+        done = data.draw(st.integers(0, len(held) - 1))
+        assert steps_of(paged, plan, workers, done * plan.batch_size, epoch) == held[done:]
+
+
+@seeded
+@given(st.integers(1, 3000), st.integers(1, 4000), st.integers(0, 5), st.sampled_from([1, 3, 64]))
+def test_an_epochs_order_is_a_permutation(rows, window, epoch, lanes):
+    order = Order.of(rt.Plan(batch_size=1, epochs=1), epoch, rows, window, lanes)
+    assert sorted(order.rows_at(range(rows))) == list(range(rows))
+
+
+def test_a_deep_resume_reads_no_row_from_before_its_window():
+    plan, catalog = rt.Plan(batch_size=10, epochs=1, shuffle_window=640), Numbered(10_000, [3])
+    order = Order.of(plan, 0, 10_000, 640, LANES)
+    feed = paged_feed_of(catalog, plan, 100)
+    assert feed.view(0, 9000, lambda: None).blocks[0].load()["id"].to_pylist() == list(
+        order.rows_at(range(9000, 9100))
+    )
+    spare = 2 * LANES * 3  # a table may reach past the end of a lane
+    assert len(set(catalog.rows_read) & set(order.rows_at(range(14 * 640)))) <= spare
+
+
+@pytest.mark.parametrize(("row_bytes", "window"), [(8, 65_536), (4096, 65_536), (150_528, 1024), (2**28, 1)])
+def test_the_default_window_shrinks_for_wide_rows(row_bytes, window):
+    assert window_for(rt.Plan(batch_size=1, epochs=1), row_bytes) == window
+    assert window_for(rt.Plan(batch_size=1, epochs=1, shuffle_window=5000), row_bytes) == 5000
+
+
+def test_a_short_rollback_runs_no_pipeline_again_even_across_an_epochs_end():
+    plan, executions = rt.Plan(batch_size=10, epochs=2, shuffle_window=100), []
+    feed = stream_of(lambda: executions.append(1) or Blocks(1000, [19]), plan)
+    for position in (0, 500, 450, 900):
+        feed.view(0, position, lambda: None)
+    assert len(executions) == 2, "the next epoch starts behind this one"
+    for epoch, position in [(1, 0), (1, 30), (0, 950), (1, 0), (1, 500)]:
+        view = feed.view(epoch, position, lambda: None)
+        rows = next(Loader().read(view, [range(position, position + 10)], lambda: None))["id"]
+        assert list(rows) == list(Order(1000, 100, 0, epoch).rows_at(range(position, position + 10)))
+    assert len(executions) == 2
+    feed.close()
 
 
 @seeded
@@ -133,14 +206,16 @@ def test_data_within_the_window_has_one_order_whether_it_is_streamed_or_not():
 
 
 def test_a_window_of_seekable_data_draws_on_the_whole_data_set():
-    tenths = Order(1_000_000, 65_536, seekable=True).rows_at(range(1000)) // 100_000
-    assert set(tenths) == set(range(10))
+    order = Order(1_000_000, 65_536, lanes=LANES)
+    for start in range(0, 900_000, 65_536):
+        shares = np.bincount(order.rows_at(range(start, start + 65_536)) // 100_000) / 65_536
+        assert shares == pytest.approx([0.1] * 10, abs=0.03)
 
 
 def test_a_stream_is_held_only_a_few_windows_at_a_time_even_on_a_deep_resume():
     plan = rt.Plan(batch_size=10, epochs=1, shuffle_window=100)
     pipeline = Blocks(100_000, [19])
-    feed = StreamedFeed(lambda: pipeline, plan, dict)
+    feed = stream_of(lambda: pipeline, plan)
     view = feed.view(0, 50_000, lambda: None)
     assert sum(block.rows for block in view.blocks) < 600
     assert pipeline.pulled < 50_600
@@ -150,8 +225,8 @@ def test_a_stream_is_held_only_a_few_windows_at_a_time_even_on_a_deep_resume():
 @pytest.mark.parametrize(
     ("order", "first_rows"),
     [
-        (Order(1000, 65_536, 0, 0, True), [723, 649, 190, 211, 472, 680]),
-        (Order(100_000, 640, 5, 2, True), [65702, 71020, 68886, 4621, 78534, 68881]),
+        (Order(1000, 65_536, 0, 0), [723, 649, 190, 211, 472, 680]),
+        (Order(100_000, 640, 5, 2, 64), [62756, 40668, 44906, 42611, 95114, 36463]),
     ],
 )
 def test_the_order_that_stored_positions_refer_to_never_changes(order, first_rows):

@@ -13,10 +13,14 @@ import pytest
 import ray
 import ray.data
 import ray.train
+import torch
 
 import raytrainer as rt
-from raytrainer._cluster import ray_internals
+from raytrainer._cluster import catalogs, ray_internals
+from raytrainer._data import opening
+from raytrainer._data.formats.columnar import ParquetFile
 from raytrainer._driver import recovery
+from support.files import WRITERS
 from support.plain import assert_matches_plain, assert_same_run, curve, interrupted, plain_loop
 from support.pool import split_settings
 from support.processes import is_running, wait_until
@@ -197,3 +201,59 @@ def test_a_newer_driver_gets_the_workers_that_the_older_one_holds(fit, tmp_path,
         assert run(steps=3).steps == 3
         with pytest.raises(rt.CheckpointError, match="A newer driver has taken over"):
             older.result()
+
+
+def test_files_that_do_not_fit_stream_through_a_reader_that_may_die(fit, tmp_path, monkeypatch):
+    def kill_the_reader(event):
+        if isinstance(event, rt.events.Validated) and event.epoch == 1:
+            (reader,) = [
+                p
+                for p in psutil.Process().children(recursive=True)
+                if is_running(p) and "ray::_Reader" in p.name()
+            ]
+            reader.kill()
+
+    pq.write_table(table(600), tmp_path / "rows.parquet", row_group_size=70)
+    settings = {"shuffle": True, "shuffle_window": 128, "batch_size": 60, "micro_batch_size": 15, "epochs": 3}
+    expected = fit(Noisy, table(600), table(600), **settings)
+    monkeypatch.setattr(catalogs.RayHost, "room", 0)
+    monkeypatch.setattr(opening, "_MOST_PAGE_ROWS", 25)
+    monkeypatch.setattr(ParquetFile, "tables", lambda *_: pytest.fail("the driver read rows"))
+    file = tmp_path / "rows.parquet"
+    assert_same_run(
+        fit(Noisy, file, file, workers=2, callbacks=[kill_the_reader], **settings), expected, Noisy
+    )
+
+
+def test_text_files_and_a_torch_data_set_are_read_on_the_cluster(fit, tmp_path):
+    class Augmenting(torch.utils.data.Dataset):
+        def __len__(self):
+            return 300
+
+        def __getitem__(self, index):
+            return {"x": torch.randn(5), "y": index % 3}
+
+    WRITERS["jsonl"](table(), tmp_path / "valid.jsonl")
+    run = partial(fit, Mlp, Augmenting(), tmp_path / "valid.jsonl", shuffle=True, batch_size=60)
+    assert_same_run(run(workers=1), run(), Mlp)
+    (tmp_path / "valid.jsonl").write_text('{"x": 1}\n{"x"')
+    with pytest.raises(rt.DataError, match=r"^\S*valid\.jsonl, line 2: "):
+        run(workers=1)
+
+
+@pytest.mark.parametrize("steady_rows", [0, 400], ids=["from its start", "only further in"])
+def test_a_pipeline_that_does_not_repeat_is_caught_on_resume(fit, steady_rows):
+    def unseeded(columns):
+        ids = columns["id"]
+        noise = np.random.default_rng().random(len(ids)) * (ids >= steady_rows)
+        return {"x": np.outer(noise, np.ones(5)), "y": ids % 3}
+
+    run = partial(
+        fit, Mlp, ray.data.range(900).map_batches(unseeded), batch_size=100, micro_batch_size=100, name="run"
+    )
+    interrupted(run, 6)
+    with pytest.raises(
+        rt.Error, match=r"(?s)(leading rows|other rows at row 600).*Seed all randomness.*allow_changes"
+    ):
+        run()
+    assert run(allow_changes=["data"]).steps == 18

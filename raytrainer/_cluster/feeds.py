@@ -2,6 +2,7 @@
 
 import logging
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -11,13 +12,13 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 import ray
-from ray.exceptions import ObjectLostError, RayTaskError
+from ray.exceptions import ObjectLostError, RayActorError, RayTaskError
 
 from raytrainer._cluster import ray_internals
-from raytrainer._data.feed import Block, Feed, IndexedFeed, LocalBlock, View, check_not_empty
-from raytrainer._data.fingerprint import fingerprint
-from raytrainer._data.sources import ParquetFiles, RayDataset, Source, Tables
-from raytrainer._data.stream import LEADING_ROWS, StreamedFeed
+from raytrainer._data.feed import Block, Feed, IndexedFeed, check_not_empty
+from raytrainer._data.shapes import describe_stretch, shape_of_blocks
+from raytrainer._data.sources import RayDataset, Source
+from raytrainer._data.stream import StreamedFeed
 from raytrainer._driver.background import in_background
 from raytrainer._errors import DataError, Error, WorkersLostError, users_traceback
 from raytrainer._settings import Plan
@@ -38,6 +39,11 @@ class RayBlock:
         try:
             with _blaming_the_pipeline():
                 block = ray.get(self.ref)
+        except RayActorError:
+            raise DataError(
+                "The process that reads the data keeps dying. If it ran out of memory, lower Plan.shuffle_window. "
+                "The same command goes on from the last checkpoint."
+            ) from None
         except ObjectLostError as error:
             raise DataError(
                 f"A block of the data was lost, and Ray can't rebuild it ({type(error).__name__}). "
@@ -58,28 +64,25 @@ def streams(source: Source) -> bool:
     return not isinstance(source.dataset, MaterializedDataset)
 
 
-def open_training_feed(source: Source, plan: Plan, idle: Callable[[], None]) -> Feed:
-    if isinstance(source, RayDataset) and streams(source):
-        return StreamedFeed(partial(_Execution, source.dataset), plan, partial(_describe_head, idle=idle))
-    feed = read_once(source, plan, idle)
+def open_dataset(dataset: Any, plan: Plan, idle: Callable[[], None]) -> Feed:
+    if streams(RayDataset(dataset)):
+        return StreamedFeed(partial(_Execution, dataset), plan, _describe_remotely)
+    feed = read_once(dataset, plan, idle)
     check_not_empty(feed.rows, "training", plan)
     return feed
 
 
-def read_once(source: Source, plan: Plan, idle: Callable[[], None]) -> IndexedFeed:
-    if isinstance(source, Tables):  # these rows start in the driver, and live as long as it does
-        blocks: list[Block] = [RayBlock(ray.put(table), table.num_rows) for table in source.tables]
-        return IndexedFeed(blocks, plan, fingerprint([LocalBlock(table) for table in source.tables]))
-    if isinstance(source, ParquetFiles):
-        from raytrainer._cluster.parquet import as_dataset
+def read_once(dataset: Any, plan: Plan, idle: Callable[[], None]) -> IndexedFeed:
+    blocks = blocks_of(dataset, idle)
+    return IndexedFeed(blocks, plan, run_remotely([partial(shape_of_blocks, blocks, plan)], idle)[0])
 
-        source = RayDataset(as_dataset(source.pieces))
-    execution = _Execution(source.dataset)
+
+def blocks_of(dataset: Any, idle: Callable[[], None]) -> list[Block]:
+    execution = _Execution(dataset)
     try:
-        blocks = _await(in_background(lambda: list(execution)), idle)
+        return _await(in_background(lambda: [block for block in execution if block.rows]), idle)
     finally:
         execution.cancel()
-    return IndexedFeed(blocks, plan, _fingerprint_remotely(blocks, None, idle))
 
 
 def in_order(dataset: Any) -> Any:
@@ -111,19 +114,39 @@ class _Execution:
         self._stop()
 
 
-def _describe_head(head: View, idle: Callable[[], None]) -> dict[str, Any]:
-    return _fingerprint_remotely(head.blocks, LEADING_ROWS, idle)
+def _describe_remotely(
+    blocks: Sequence[Block], skip: int, rows: int, idle: Callable[[], None]
+) -> tuple[dict[str, Any], int]:
+    return run_remotely([partial(describe_stretch, blocks, skip, rows)], idle)[0]
 
 
-def _fingerprint_remotely(
-    blocks: Sequence[Block], rows: int | None, idle: Callable[[], None]
-) -> dict[str, Any]:
-    ref = _remote_fingerprint.remote([block for block in blocks if block.rows], rows)
-    with _blaming_the_pipeline():
-        return _await(in_background(lambda: ray.get(ref)), idle)
+def run_remotely(calls: Sequence[Callable[[], T]], idle: Callable[[], None], at_once: int = 1) -> list[T]:
+    """In tasks that reserve no CPU, since the workers may hold them all."""
+    refs: list[Any] = []
+    abandoned = threading.Event()
+
+    def run() -> list[T]:
+        running: list[Any] = []
+        for call in calls:
+            if len(running) >= at_once:
+                done, running = ray.wait(running)
+                ray.get(done)  # so that the first error ends it
+            if abandoned.is_set():
+                return []
+            refs.append(_call.remote(call))
+            running.append(refs[-1])
+        return ray.get(refs)
+
+    try:
+        with _blaming_the_pipeline():
+            return _await(in_background(run), idle)
+    finally:
+        abandoned.set()
 
 
-_remote_fingerprint = ray.remote(num_cpus=0, scheduling_strategy="DEFAULT")(fingerprint)
+@ray.remote(num_cpus=0, scheduling_strategy="SPREAD")
+def _call(call: Callable[[], Any]) -> Any:
+    return call()
 
 
 def _await(future: Future[T], idle: Callable[[], None]) -> T:
@@ -136,7 +159,11 @@ def _await(future: Future[T], idle: Callable[[], None]) -> T:
 def _blaming_the_pipeline() -> Iterator[None]:
     try:
         yield
-    except (Error, WorkersLostError, ObjectLostError):
+    except RayTaskError as error:  # first: it also passes for its cause, but prints Ray's traceback
+        if isinstance(error.cause, ObjectLostError):
+            raise error.cause from None
+        raise _as_data_error(error) from None
+    except (Error, WorkersLostError, ObjectLostError, RayActorError):
         raise
     except Exception as error:
         raise _as_data_error(error) from None

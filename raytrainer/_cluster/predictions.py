@@ -8,21 +8,22 @@ import ray
 import ray.data
 
 from raytrainer._cluster import feeds, ray_internals, runtime
-from raytrainer._cluster.parquet import as_dataset
+from raytrainer._cluster.catalogs import as_dataset
 from raytrainer._cluster.recipe import Recipe
-from raytrainer._data.sources import RayDataset, Source, Tables
+from raytrainer._data.catalog import Catalog
+from raytrainer._data.sources import RayDataset, Tables
 from raytrainer._driver.predictor import Predictor
 
 _MICRO_BATCHES_PER_BLOCK = 32
 
 
-def dataset_of(source: Source) -> Any:
+def dataset_of(source: Tables | Catalog | RayDataset) -> Any:
     if isinstance(source, RayDataset):
         return source.dataset
-    return ray.data.from_arrow(source.tables) if isinstance(source, Tables) else as_dataset(source.pieces)
+    return ray.data.from_arrow(source.tables) if isinstance(source, Tables) else as_dataset(source)
 
 
-def predictions(source: Source, recipe: Recipe, kept: Sequence[str]) -> Any:
+def predictions(source: Tables | Catalog | RayDataset, recipe: Recipe, kept: Sequence[str]) -> Any:
     """Blocks are cut anew first, so that no micro-batch depends on how Ray split the data."""
     placement, rows = recipe.placement, _MICRO_BATCHES_PER_BLOCK * recipe.plan.batch_size
     blocks = feeds.in_order(dataset_of(source)).repartition(target_num_rows_per_block=rows, strict=True)

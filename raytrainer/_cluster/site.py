@@ -5,12 +5,14 @@ from contextlib import ExitStack
 from typing import TypeVar
 
 from raytrainer._cluster import feeds, ray_internals, runtime
+from raytrainer._cluster.catalogs import RayHost
 from raytrainer._cluster.crew import RayCrew
 from raytrainer._cluster.placement import Placement, place
 from raytrainer._cluster.recipe import Recipe
 from raytrainer._cluster.roster import Roster
-from raytrainer._data.feed import Feed, IndexedFeed
-from raytrainer._data.sources import Source, Tables
+from raytrainer._data.feed import Feed, IndexedFeed, check_not_empty
+from raytrainer._data.opening import open_for_training, open_in_order
+from raytrainer._data.sources import RayDataset, Source
 from raytrainer._driver.reminder import awaiting_data
 from raytrainer._settings import Cluster, Plan
 
@@ -38,23 +40,26 @@ class RaySite:
         opened = open_feeds(lambda: None)  # first, while Ray Data still finds a CPU
         return self._start_crew(recipe, make_crew), opened
 
-    def read_once(self, source: Source, idle: Idle) -> IndexedFeed:
-        self._hush(source)
-        return feeds.read_once(source, self._plan, awaiting_data(idle))
+    def open_in_order(self, source: Source, label: str, idle: Idle) -> IndexedFeed:
+        if not isinstance(source, RayDataset):
+            return open_in_order(source, self._plan, self._host(idle), label)
+        self._stack.enter_context(feeds.quiet_ray_data())
+        feed = feeds.read_once(source.dataset, self._plan, awaiting_data(idle))
+        check_not_empty(feed.rows, label)
+        return feed
 
-    def open_training_feed(self, source: Source, idle: Idle) -> Feed:
-        self._hush(source)
-        feed = feeds.open_training_feed(source, self._plan, awaiting_data(idle))
+    def open_for_training(self, source: Source, idle: Idle) -> Feed:
+        if not isinstance(source, RayDataset):
+            return open_for_training(source, self._plan, self._host(idle))
+        self._stack.enter_context(feeds.quiet_ray_data())
+        feed = feeds.open_dataset(source.dataset, self._plan, awaiting_data(idle))
         self._stack.callback(feed.close)
         return feed
+
+    def _host(self, idle: Idle) -> RayHost:
+        return RayHost(self._stack, awaiting_data(idle), runtime.usable_cores() if self._own else None)
 
     def _start_crew(self, recipe: Recipe, make_crew: MakeCrew | None) -> RayCrew:
         roster = Roster(recipe, self._cluster)
         self._stack.callback(roster.close)
         return (make_crew or RayCrew)(roster, recipe.placement, self._cluster)
-
-    def _hush(self, source: Source) -> None:
-        if not isinstance(source, Tables):
-            import ray.data  # noqa: F401 (it sets its logging up on import)
-
-            self._stack.enter_context(feeds.quiet_ray_data())

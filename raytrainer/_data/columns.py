@@ -56,6 +56,10 @@ def _holds_numbers(kind: pa.DataType) -> bool:
 
 def _nested_to_numpy(column: pa.Array) -> np.ndarray:
     values = to_numpy(column.flatten())
+    if values.dtype == object and is_list(
+        column.type.value_type
+    ):  # images of several sizes: an array for each
+        return _objects([to_numpy(row.values) if row.is_valid else None for row in column])
     if column.null_count:
         lengths = pc.list_value_length(column).fill_null(0).to_numpy()
     elif pa.types.is_fixed_size_list(column.type):

@@ -48,12 +48,31 @@ class View:
     ends_epoch: bool = True
     first_row: int = 0
     """The number of the first block's first row. A stream has let the earlier ones go."""
+    passing: bool = False
+    """Whether its blocks are read in turn, and then never again."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What the order and a resume need to know of data that has been counted."""
+
+    rows: int
+    window: int
+    lanes: int
+    fingerprint: dict[str, Any]
+
+    def order(self, plan: Plan, epoch: int) -> Order:
+        return Order.of(plan, epoch, self.rows, self.window, self.lanes)
 
 
 class Feed(Protocol):
     @property
     def rows(self) -> int | None:
         """The rows in an epoch, where that is known before it has run."""
+
+    @property
+    def window(self) -> int:
+        """The rows that are shuffled together. A stream knows it once it has given its head."""
 
     def view(self, epoch: int, position: int, idle: Callable[[], None]) -> View:
         """Wait, calling `idle`, until a step can start at `position`."""
@@ -64,26 +83,33 @@ class Feed(Protocol):
     def fingerprint(self, idle: Callable[[], None]) -> dict[str, Any]:
         """JSON values that change when the data does."""
 
+    def witness(self, position: int, idle: Callable[[], None]) -> str | None:
+        """For data that may not repeat itself: a digest of the rows just before a position in the last view."""
+
     def close(self) -> None: ...
 
 
 class IndexedFeed:
-    """Data that was read once, and is indexed in place."""
+    """Data whose blocks are all known, and are indexed in place."""
 
-    def __init__(self, blocks: Iterable[Block], plan: Plan, fingerprint: dict[str, Any]) -> None:
+    def __init__(self, blocks: Iterable[Block], plan: Plan, shape: Shape, passing: bool = False) -> None:
         self.blocks = tuple(block for block in blocks if block.rows)
-        self.rows = sum(block.rows for block in self.blocks)
-        self._plan, self._fingerprint = plan, fingerprint
+        self.rows, self.window = shape.rows, shape.window
+        self._plan, self._shape, self._passing = plan, shape, passing
 
     def view(self, epoch: int, position: int, idle: Callable[[], None]) -> View:
-        order = Order.of(self._plan, epoch, self.rows, seekable=True)
-        return View(order, self.blocks, last_position(self.rows, position, self._plan))
+        return View(
+            self._shape.order(self._plan, epoch), self.blocks, last_position(self.rows, position, self._plan)
+        )
 
     def head(self, idle: Callable[[], None] | None = None) -> View:
-        return View(Order(self.rows), self.blocks, self.rows)
+        return View(Order(self.rows), self.blocks, self.rows, passing=self._passing)
 
     def fingerprint(self, idle: Callable[[], None] | None = None) -> dict[str, Any]:
-        return {"read": "once", "rows": self.rows, **self._fingerprint}
+        return self._shape.fingerprint
+
+    def witness(self, position: int, idle: Callable[[], None]) -> None:
+        return None
 
     def close(self) -> None:
         pass

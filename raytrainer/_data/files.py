@@ -1,142 +1,229 @@
-"""Finds Parquet files, checks them before any work starts, and reads them piece by piece."""
+"""Files of one format as one data set: one schema, numbered rows, and the columns in their folders' names."""
 
 import logging
-import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
-import pyarrow.parquet as pq
-from fsspec.implementations.arrow import ArrowFSWrapper
-from pyarrow import fs as pafs
+import xxhash
 
+from raytrainer._data.catalog import Catalog
+from raytrainer._data.formats.base import DataFile
+from raytrainer._data.formats.columnar import ArrowFile, ParquetFile
+from raytrainer._data.formats.delimited import CsvFile
+from raytrainer._data.formats.text import JsonLinesFile, LinesFile, TextFile
+from raytrainer._data.listing import Entry, reading
+from raytrainer._data.options import Options
+from raytrainer._data.order import LANES
 from raytrainer._errors import DataError
-from raytrainer._secrets import redact
-from raytrainer._storage import Location
 
 log = logging.getLogger(__name__)
 
-_PIECE_BYTES = 1 << 26
-_MAGIC = b"PAR1"
-_EXTENSIONS = (".parquet", ".parq", ".pq")
+READERS: dict[str, type[DataFile]] = {
+    "parquet": ParquetFile,
+    "arrow": ArrowFile,
+    "csv": CsvFile,
+    "tsv": CsvFile,
+    "jsonl": JsonLinesFile,
+    "text": LinesFile,
+}
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
+
+_SMALL_BYTES = _ALL_CURSORS_BYTES = 1 << 30
+_CUT_BYTES = 1 << 26
+_MOST_LANES_WITHOUT_SEEKING = 8
+_MOST_FILES_NAMED = 1000
+_THREADS = 16
+_WITHOUT_VIEWS = {
+    pa.string_view(): pa.large_string(),
+    pa.binary_view(): pa.large_binary(),
+}  # which can't `take`
+
+
+def map_on_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        return list(pool.map(function, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 @dataclass(frozen=True)
-class Piece:
-    """Some row groups of one file."""
+class Listed:
+    """Files that are yet to be surveyed. For most formats that reads them through."""
 
-    file: Location
-    row_groups: tuple[int, ...]
-    rows: int
-    size: int
-    schema: pa.Schema
-    """What all the files' pieces are read as."""
+    reader: type[DataFile]
+    entries: list[Entry]
+    options: Options
 
-    def read(self) -> pa.Table:
-        with _reading(self.file), self.file.open() as source:
-            file = pq.ParquetFile(source, page_checksum_verification=True)
-            table = file.read_row_groups(self.row_groups, columns=self.schema.names)
-            return table.select(self.schema.names).cast(self.schema).combine_chunks()
-
-
-def find_pieces(paths: Sequence[str | os.PathLike[str]]) -> list[Piece]:
-    """The data's own order: the paths as given, and each folder's or pattern's files by name."""
-    files = [file for path in paths for file in _expand(Location.parse(path))]
-    footers = [_footer(file) for file in files]
-    schema = _common_schema(
-        [(file, footer) for file, footer in zip(files, footers, strict=True) if footer.num_rows]
-    )
-    pieces = []
-    for file, footer in zip(files, footers, strict=True):
-        groups, rows, size = list[int](), 0, 0
-        for index in range(footer.num_row_groups):
-            group = footer.row_group(index)
-            groups, rows, size = [*groups, index], rows + group.num_rows, size + group.total_byte_size
-            if rows and (size >= _PIECE_BYTES or index == footer.num_row_groups - 1):
-                pieces.append(Piece(file, tuple(groups), rows, size, schema))
-                groups, rows, size = [], 0, 0
-    return pieces
-
-
-def _expand(place: Location) -> list[Location]:
-    with _reading(place):
-        kind = place.filesystem.get_file_info(place.path).type
-        if kind == pafs.FileType.File:
-            return [place]
-        if kind == pafs.FileType.Directory:
-            root, found = place.path, _walk(place.filesystem, place.path)
-        elif wildcard := re.search(r"[*?\[]", place.path):
-            root = place.path[: wildcard.start()].rpartition("/")[0]
-            matches = ArrowFSWrapper(place.filesystem).glob(place.path)
-            found = sorted({path for match in matches for path in _walk(place.filesystem, match)})
-        else:
-            raise DataError(f"There is no file or folder at {place}. Check the path.")
-        visible = [path for path in found if not re.search(r"/[._]", path[len(root) :])]
-        files = [Location(place.filesystem, path, path) for path in visible]
-        chosen = [file for file in files if file.name.lower().endswith(_EXTENSIONS) or _has_magic(file)]
-    others = sorted(file.name for file in set(files) - set(chosen))
-    if not chosen:
-        holds = f" It holds {', '.join(others[:3])}, and only Parquet files are read." if others else ""
-        raise DataError(
-            f"There are no Parquet files at {place}.{holds} Check the path, or pass a Ray data set."
+    def survey(self, mapper: Mapper = map_on_threads) -> "FileCatalog":
+        files = mapper(partial(_survey, self.reader, self.options), self.entries)
+        if guessed := [file for file in files if isinstance(file, TextFile) and file.text.guessed]:
+            log.warning(
+                "Reading %s as Windows-1252, since it isn't UTF-8. rt.Files(encoding=...) states another.",
+                guessed[0].entry,
+            )
+        return FileCatalog(
+            self.reader.settle([file for file in files if file.rows], self.options), self.options
         )
-    if others:
-        log.warning(
-            "Leaving out %d files in %s that are not Parquet, such as %s.", len(others), place, others[0]
+
+
+def _survey(reader: type[DataFile], options: Options, entry: Entry) -> DataFile:
+    with reading(entry, reader.TITLE):
+        return reader.survey(entry, options)
+
+
+class FileCatalog(Catalog):
+    def __init__(self, files: Sequence[DataFile], options: Options) -> None:
+        self._files, self._partitions = files, _partitions(files, options.types)
+        self._starts = list(accumulate((file.rows for file in files), initial=0))
+        self.schema = _common_schema(files, self._partitions, options)
+        self.rows, self.columns, self.size = (
+            self._starts[-1],
+            self.schema.names,
+            sum(file.size for file in files),
         )
-    return chosen
+        affordable = _affordable_lanes(files)
+        self.lanes = LANES if self.size <= _SMALL_BYTES else affordable
+        self.streams_in_lanes = self.lanes <= affordable
+
+    def tables(self, start: int) -> Iterator[pa.Table]:
+        for index in range(bisect_right(self._starts, start) - 1, len(self._files)):
+            file, constants = self._files[index], self._partitions[index]
+            skip = max(0, start - self._starts[index])
+            left, stored = file.rows - skip, [name for name in self.schema.names if name not in constants]
+            with reading(file.entry, file.TITLE):
+                for table in file.tables(skip, stored or file.schema.names[:1]):
+                    if (left := left - table.num_rows) < 0:
+                        break
+                    yield self._conformed(table, constants, file)
+            if left:
+                raise DataError(
+                    f"{file.entry} no longer has {file.rows:,} rows. Leave the data as it is during a run."
+                )
+
+    def cuts(self) -> list[range]:
+        cuts, start, stop, size = [], 0, 0, 0.0
+        for file in self._files:
+            for rows in file.pieces:
+                stop, size = stop + rows, size + rows * file.size / file.rows
+                if size >= _CUT_BYTES:
+                    cuts.append(range(start, stop))
+                    start, size = stop, 0
+        return cuts + [range(start, stop)] * (stop > start)
+
+    def identity(self) -> dict[str, Any]:
+        digests = map_on_threads(_digest, self._files)
+        digests = [
+            _mixed(digest, constants) for digest, constants in zip(digests, self._partitions, strict=True)
+        ]
+        named = zip(self._files, digests, strict=True) if len(digests) <= _MOST_FILES_NAMED else ()
+        return {
+            **{f"file {file.entry.relative}": digest for file, digest in named},
+            "files": len(digests),
+            "contents": _mixed(*digests),
+        }
+
+    def _conformed(self, table: pa.Table, constants: Mapping[str, pa.Scalar], file: DataFile) -> pa.Table:
+        if table.schema == self.schema:
+            return table.replace_schema_metadata()
+        columns = []
+        for field in self.schema:
+            column = (
+                pa.repeat(constants[field.name], len(table)) if field.name in constants else table[field.name]
+            )
+            try:
+                columns.append(column.cast(field.type))
+            except pa.ArrowException as error:
+                raise DataError(
+                    f"{field.name!r} in {file.entry} can't be read as {field.type}: {error}. State a type that fits "
+                    "all files with rt.Files(types=...)."
+                ) from None
+        return pa.table(columns, schema=self.schema)
 
 
-def _walk(filesystem: pafs.FileSystem, path: str) -> list[str]:
-    if filesystem.get_file_info(path).is_file:
-        return [path]
-    return sorted(
-        info.path
-        for info in filesystem.get_file_info(pafs.FileSelector(path, recursive=True))
-        if info.is_file
-    )
+def _digest(file: DataFile) -> str:
+    with reading(file.entry, file.TITLE):
+        return file.digest()
 
 
-def _has_magic(file: Location) -> bool:
-    """Hive and others write Parquet files with no extension."""
-    with file.open() as source:
-        return source.read(len(_MAGIC)) == _MAGIC
+def _mixed(*values: Any) -> str:
+    plain = [
+        sorted((k, v.as_py()) for k, v in each.items()) if isinstance(each, dict) else each for each in values
+    ]
+    return xxhash.xxh3_64_hexdigest(repr(plain).encode())
 
 
-def _footer(file: Location) -> pq.FileMetaData:
-    with _reading(file), file.open() as source:
-        return pq.read_metadata(source)
+def _affordable_lanes(files: Sequence[DataFile]) -> int:
+    """A cursor costs memory, and in a file that can't seek, the time to read up to its place."""
+    costs = [file.cursor_bytes for file in files]
+    if None in costs:
+        return min(len(files), _MOST_LANES_WITHOUT_SEEKING)
+    return max(1, min(LANES, _ALL_CURSORS_BYTES // max(filter(None, costs), default=1)))
 
 
-def _common_schema(footers: Sequence[tuple[Location, pq.FileMetaData]]) -> pa.Schema:
+def _partitions(files: Sequence[DataFile], types: Mapping[str, Any]) -> list[dict[str, pa.Scalar]]:
+    """Each file's `key=value` folders. A key is a column of integers if all its values are."""
+    found = [
+        {
+            unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+            for key, value in re.findall(r"([^/=]+)=([^/]*)/", file.entry.relative)
+            if unquote(key) not in file.schema.names
+        }
+        for file in files
+    ]
+    texts = {
+        key for each in found for key, value in each.items() if not re.fullmatch(r"-?\d{1,18}", value or "0")
+    }
+    kinds = {
+        key: pa.string() if key in texts or key in types else pa.int64() for each in found for key in each
+    }
+    return [
+        {
+            key: pa.scalar(value if kinds[key] == pa.string() else value and int(value), kinds[key])
+            for key, value in each.items()
+        }
+        for each in found
+    ]
+
+
+def _common_schema(
+    files: Sequence[DataFile], partitions: Sequence[Mapping[str, pa.Scalar]], options: Options
+) -> pa.Schema:
     common = pa.schema([])
-    for file, footer in footers:
-        schema = footer.schema.to_arrow_schema()
-        schema = pa.schema([field for field in schema if not field.name.startswith("__index_level_")])
-        if len(set(schema.names)) < len(schema.names):
-            raise DataError(f"{file} has two columns of one name, among {schema.names}. Rename one.")
+    for file, constants in zip(files, partitions, strict=True):
+        schema = _chosen_columns(
+            file, [*file.schema, *(pa.field(k, v.type) for k, v in constants.items())], options
+        )
         if common.names and set(schema.names) != set(common.names):
             raise DataError(
-                f"{file} has the columns {schema.names}, but {footers[0][0]} has {common.names}. "
-                "All files of a data set need the same columns."
+                f"{file.entry} has the columns {schema.names}, but {files[0].entry} has {common.names}. "
+                "Give all files the same columns, or choose some with rt.Files(columns=...)."
             )
         try:
             common = pa.unify_schemas([common, schema], promote_options="permissive")
         except pa.ArrowException as error:
             raise DataError(
-                f"{file} clashes with the files before it: {error}. Give each column one type."
+                f"{file.entry} clashes with the files before it: {error}. Give each column one type, or state it "
+                "with rt.Files(types=...)."
             ) from None
     return common
 
 
-@contextmanager
-def _reading(file: Location) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, pa.ArrowException) as error:
-        raise DataError(
-            redact(f"Can't read {file} as Parquet: {str(error).strip().rstrip('.')}. ")
-            + "Replace the file if it is damaged. For other formats, pass a Ray data set or a table."
-        ) from None
+def _chosen_columns(file: DataFile, fields: list[pa.Field], options: Options) -> pa.Schema:
+    names = [field.name for field in fields]
+    if len(set(names)) < len(names):
+        raise DataError(f"{file.entry} has two columns of one name, among {names}. Rename one.")
+    stated = [*(options.columns or ()), *(() if options.columns else options.types)]
+    if lacking := [name for name in stated if name not in names]:
+        held = [*names, *file.unread]
+        raise DataError(f"rt.Files names the column {lacking[0]!r}, but {file.entry} has only these: {held}.")
+    kinds = {field.name: _WITHOUT_VIEWS.get(field.type, field.type) for field in fields} | dict(options.types)
+    return pa.schema({name: kinds[name] for name in options.columns or names})

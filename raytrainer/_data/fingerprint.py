@@ -1,7 +1,7 @@
 """Identifies a data set by its values, however they are cut into files and blocks."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,23 +10,43 @@ import pyarrow.compute as pc
 import xxhash
 
 from raytrainer._data.columns import is_list, to_numpy
-from raytrainer._data.feed import Block
+
+_MEASURED_ROWS = 32
 
 
-def fingerprint(blocks: Sequence[Block], rows: int | None = None) -> dict[str, Any]:
-    """Hash all rows, or the leading `rows`. One block is in memory at a time."""
+def leading(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
+    for table in tables:
+        yield table.slice(0, rows)
+        if (rows := rows - table.num_rows) <= 0:
+            return
+
+
+def row_bytes(tables: Iterable[pa.Table]) -> int:
+    """Of the leading rows' values, whatever types hold them."""
+    size = rows = 0
+    for table in leading(tables, _MEASURED_ROWS):
+        chunks = [chunk for column in table.columns for chunk in column.chunks]
+        size += sum(
+            len(memoryview(c).cast("B"))
+            for chunk in chunks
+            for name, c in _streams(chunk, "")
+            if name.endswith("values")
+        )
+        rows += table.num_rows
+    return size // max(1, rows)
+
+
+def fingerprint(tables: Iterable[pa.Table]) -> dict[str, Any]:
+    """One table is in memory at a time."""
     streams: dict[str, Any] = defaultdict(xxhash.xxh3_64)
     names: dict[str, None] = {}
-    for block in blocks:
-        table = block.load().slice(0, rows)
+    for table in tables:
         names |= dict.fromkeys(table.column_names)
         for name in table.column_names:
             for chunk in table[name].chunks:
                 for stream, content in _streams(chunk, f"{name}\0"):
                     if len(content):
                         streams[stream].update(content)
-        if rows is not None and not (rows := rows - table.num_rows):
-            break
     digests = {name: xxhash.xxh3_64() for name in sorted(names)}
     for stream in sorted(streams):
         digests[stream.partition("\0")[0]].update(streams[stream].digest())

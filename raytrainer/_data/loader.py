@@ -21,7 +21,8 @@ _GATHER_BYTES = 1 << 22
 _MOST_PER_GATHER = 256
 _GATHERS_AHEAD = 2
 # A held block pins shared memory, but it outlives the node that made it.
-_HELD_BYTES = 1 << 30
+HELD_BYTES = 1 << 30
+_PASSING_BYTES = 1 << 24
 
 
 class Loader:
@@ -63,9 +64,9 @@ class Loader:
 
     def warm(self, view: View) -> None:
         """Fetch blocks up to the bound, so that they are at hand if their node is lost."""
-        for block in view.blocks:
-            if self._held_bytes < _HELD_BYTES // 2:
-                self._load(block).take([0])  # Arrow's first call imports for seconds
+        for block in view.blocks[:1] if view.passing else view.blocks:
+            if self._held_bytes < HELD_BYTES // 2:
+                self._load(block, view).take([0])  # Arrow's first call imports for seconds
 
     def _gathers(self, view: View, spans: Iterator[range]) -> Iterator[list[Columns]]:
         starts = np.cumsum([view.first_row, *(block.rows for block in view.blocks)])
@@ -84,7 +85,7 @@ class Loader:
         pieces = []
         for picks in np.split(by_home, np.flatnonzero(np.diff(homes[by_home])) + 1):
             home = homes[picks[0]]
-            pieces.append(self._load(view.blocks[home]).take(rows[picks] - starts[home]))
+            pieces.append(self._load(view.blocks[home], view).take(rows[picks] - starts[home]))
         back = np.argsort(by_home)
         if any(piece.schema != pieces[0].schema for piece in pieces):
             if len(wanted) > 1:
@@ -98,7 +99,7 @@ class Loader:
             for start, stop in pairwise(accumulate(map(len, wanted), initial=0))
         ]
 
-    def _load(self, block: Block) -> pa.RecordBatch:
+    def _load(self, block: Block, view: View) -> pa.RecordBatch:
         with self._lock:
             if block.key in self._held:
                 self._held.move_to_end(block.key)
@@ -107,7 +108,7 @@ class Loader:
         with self._lock:
             if self._held.setdefault(block.key, batch) is batch:
                 self._held_bytes += batch.nbytes
-            while self._held_bytes > _HELD_BYTES and len(self._held) > 1:
+            while self._held_bytes > (_PASSING_BYTES if view.passing else HELD_BYTES) and len(self._held) > 1:
                 self._held_bytes -= self._held.popitem(last=False)[1].nbytes
         return batch
 

@@ -1,7 +1,8 @@
-"""An epoch's order: a pure function of the row count, the plan and the epoch.
+"""An epoch's order: a pure function of the data, the plan and the epoch.
 
-Where the data can seek, fixed chunks of rows are permuted first. The rows are then cut into windows,
-and each window is shuffled. A stream needs only one window in memory to follow the same rule.
+Data that can seek is cut into equal lanes. Each is read round from a random row, and their rows are dealt
+out in turn. That sequence is cut into windows, and each window is shuffled. So every window samples the
+whole data set, and yet a reader needs only one window in memory and one cursor for each lane.
 """
 
 from dataclasses import dataclass
@@ -14,7 +15,14 @@ from raytrainer._settings import Plan
 
 ORDER_VERSION = 1
 """Recorded in each checkpoint. A position means nothing under another order."""
-_CHUNKS_PER_WINDOW = 64
+LANES = 64
+_MOST_WINDOW_ROWS, _MOST_WINDOW_BYTES = 1 << 16, 1 << 28
+
+
+def window_for(plan: Plan, row_bytes: int) -> int:
+    """A power of two by default, so that it hardly depends on which rows were measured."""
+    fitting = max(1, _MOST_WINDOW_BYTES // max(1, row_bytes))
+    return plan.shuffle_window or min(_MOST_WINDOW_ROWS, 1 << fitting.bit_length() - 1)
 
 
 @dataclass(frozen=True)
@@ -24,18 +32,26 @@ class Order:
     window: int = 1
     seed: int = 0
     epoch: int = 0
-    seekable: bool = False
+    lanes: int = 1
 
     @classmethod
-    def of(cls, plan: Plan, epoch: int, rows: int, *, seekable: bool) -> "Order":
-        return cls(rows, plan.shuffle_window, plan.seed, epoch, seekable) if plan.shuffle else cls(rows)
+    def of(cls, plan: Plan, epoch: int, rows: int, window: int, lanes: int = 1) -> "Order":
+        if not plan.shuffle:
+            return cls(rows, 1, plan.seed, epoch)
+        return cls(rows, window, plan.seed, epoch, min(lanes, rows) if rows > window else 1)
+
+    @property
+    def is_the_datas_own(self) -> bool:
+        return self.window == self.lanes == 1
+
+    def windows_at(self, positions: range) -> range:
+        return range(positions.start // self.window, (positions.stop - 1) // self.window + 1)
 
     def rows_at(self, positions: range) -> np.ndarray:
         """The numbers of the rows, in the data's own order, that take these positions in the epoch."""
-        if self.window == 1 and not self.seekable:
+        if self.is_the_datas_own:
             return np.arange(positions.start, positions.stop)
-        windows = range(positions.start // self.window, (positions.stop - 1) // self.window + 1)
-        starts = [(window, window * self.window) for window in windows]
+        starts = [(window, window * self.window) for window in self.windows_at(positions)]
         return np.concatenate(
             [
                 _window_rows(self, window)[max(0, positions.start - at) : positions.stop - at]
@@ -43,27 +59,35 @@ class Order:
             ]
         )
 
+    def runs_in(self, window: int) -> list[list[range]]:
+        """For each lane, the rows that it gives to a window: one run, or two where it comes round."""
+        start, stop = window * self.window, min(self.rows, (window + 1) * self.window)
+        lanes = []
+        for lane, (first, size, offset) in enumerate(zip(*_lanes(self), strict=True)):
+            before, after = (len(range(lane, place, self.lanes)) for place in (start, stop))
+            at = (offset + before) % size
+            end = at + after - before
+            runs = [range(first + at, first + min(end, size)), range(first, first + end - size)]
+            lanes.append([run for run in runs if run])
+        return lanes
 
-@lru_cache(maxsize=2)
+
+@lru_cache(maxsize=4)
 def _window_rows(order: Order, window: int) -> np.ndarray:
     start = window * order.window
-    places = start + _permutation(min(order.window, order.rows - start), order, "window", window)
-    if not order.seekable or order.rows <= order.window:
-        return places
-    sources, starts = _chunk_layout(order)
-    chunks = np.searchsorted(starts, places, side="right") - 1
-    return sources[chunks] + places - starts[chunks]
+    places = start + _random(order, "window", window).permutation(min(order.window, order.rows - start))
+    firsts, sizes, offsets = (each[places % order.lanes] for each in _lanes(order))
+    return firsts + (offsets + places // order.lanes) % sizes
 
 
-@lru_cache(maxsize=2)
-def _chunk_layout(order: Order) -> tuple[np.ndarray, np.ndarray]:
-    """For each chunk in permuted order: its first row in the data, and its first place in the epoch."""
-    size = max(1, order.window // _CHUNKS_PER_WINDOW)
-    sources = size * _permutation(-(-order.rows // size), order, "chunks")
-    sizes = np.minimum(size, order.rows - sources)
-    return sources, np.cumsum(sizes) - sizes
+@lru_cache(maxsize=4)
+def _lanes(order: Order) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each lane's first row, its length, and how far into it this epoch starts."""
+    sizes = np.array([len(range(lane, order.rows, order.lanes)) for lane in range(order.lanes)])
+    shares = _random(order, "lanes").random_sample(order.lanes) if order.lanes > 1 else 0
+    return np.cumsum(sizes) - sizes, sizes, (shares * sizes).astype(np.int64)
 
 
-def _permutation(count: int, order: Order, *what: int | str) -> np.ndarray:
+def _random(order: Order, *what: int | str) -> np.random.RandomState:
     # NumPy promises never to change RandomState's output. It makes no such promise for Generator.
-    return np.random.RandomState(derive_seed(order.seed, "order", order.epoch, *what)).permutation(count)
+    return np.random.RandomState(derive_seed(order.seed, "order", order.epoch, *what))

@@ -2,15 +2,22 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
-from raytrainer._data.feed import IndexedFeed, LocalBlock, check_not_empty
-from raytrainer._data.files import Piece, find_pieces
-from raytrainer._data.fingerprint import fingerprint
+from raytrainer._data.catalog import Catalog
+from raytrainer._data.feed import check_not_empty
+from raytrainer._data.files import READERS, Listed
+from raytrainer._data.images import ImageCatalog
+from raytrainer._data.indexed import ArrowRowsCatalog, ItemCatalog
+from raytrainer._data.listing import list_files
+from raytrainer._data.options import Options
+from raytrainer._data.reader import blocks_of
 from raytrainer._errors import DataError
+from raytrainer._secrets import redact
 from raytrainer._settings import Plan
 
 _BLOCK_BYTES = 1 << 27
@@ -20,41 +27,96 @@ _BLOCK_BYTES = 1 << 27
 class Tables:
     tables: list[pa.Table]
 
-    @property
-    def schema(self) -> pa.Schema:
-        return self.tables[0].schema
-
-
-@dataclass(frozen=True)
-class ParquetFiles:
-    pieces: list[Piece]
-
-    @property
-    def schema(self) -> pa.Schema:
-        return self.pieces[0].schema
-
 
 @dataclass(frozen=True)
 class RayDataset:
     dataset: Any
 
 
-Source = Tables | ParquetFiles | RayDataset
+Source = Tables | Listed | Catalog | RayDataset
 
 
-def resolve(data: Any, label: str, plan: Plan | None = None) -> Source:
-    """Check all that can be checked without a cluster. With a `plan`, the data must fill a step."""
+def resolve(data: Any, label: str, plan: Plan | None = None, classes: Sequence[str] | None = None) -> Source:
+    """Check all that can be checked without reading rows. With a `plan`, the data must fill a step.
+
+    `classes` are the training data's, where that is a folder of images.
+    """
     if _is_instance(data, "ray.data", "Dataset"):
         return RayDataset(data)
     paths = list(data) if isinstance(data, list | tuple) else [data]
     if all(isinstance(path, str | os.PathLike) for path in paths):
-        if "" in paths:
-            raise DataError(f"The path of the {label} data is empty. Name a file, a folder or a pattern.")
-        pieces = find_pieces(paths)
-        check_not_empty(sum(piece.rows for piece in pieces), label, plan)
-        return ParquetFiles(pieces)
-    table = _as_table(data, label)
-    check_not_empty(table.num_rows, label, plan)
+        data = Options(paths)
+    source = _open_files(data, label, classes) if isinstance(data, Options) else _open_object(data, label)
+    if isinstance(source, Tables):
+        check_not_empty(sum(map(len, source.tables)), label, plan)
+    elif isinstance(source, Catalog):
+        check_not_empty(source.rows, label, plan)
+    return source
+
+
+def columns_of(source: Source) -> Sequence[str] | None:
+    """Where they are known without reading a row."""
+    if isinstance(source, Tables):
+        return source.tables[0].column_names
+    return source.columns if isinstance(source, Catalog) else None
+
+
+def classes_of(source: Source) -> Sequence[str] | None:
+    return source.classes if isinstance(source, ImageCatalog) else None
+
+
+def read_whole(options: Options) -> pa.Table:
+    source = _open_files(options, "given", None)
+    catalog = source.survey() if isinstance(source, Listed) else source
+    if not catalog.rows:
+        raise DataError(
+            redact(f"There are no rows in {', '.join(options.listed_paths[:3])}. Check the files.")
+        )
+    return pa.concat_tables(blocks_of(catalog, range(catalog.rows)))
+
+
+def _open_files(options: Options, label: str, classes: Sequence[str] | None) -> Listed | Catalog:
+    if "" in options.listed_paths:
+        raise DataError(f"The path of the {label} data is empty. Name a file, a folder or a pattern.")
+    kind, entries = list_files(options)
+    if kind == "images":
+        return ImageCatalog(entries, options, classes)
+    listed = Listed(READERS[kind], entries, options)
+    return listed if listed.reader.SURVEY_READS_ROWS else listed.survey()
+
+
+def _open_object(data: Any, label: str) -> Tables | Catalog:
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        return _as_tables(pa.table(data), label)
+    if _is_instance(data, "pandas", "DataFrame"):
+        return _as_tables(_frame_as_table(data, label), label)
+    if _is_instance(data, "datasets.arrow_dataset", "Dataset"):
+        return ArrowRowsCatalog(data) if ArrowRowsCatalog.suits(data) else ItemCatalog(data)
+    if _is_instance(data, "datasets.dataset_dict", "DatasetDict"):
+        raise DataError(f"The {label} data has the splits {list(data)}. Pass one of them.")
+    if _is_instance(data, "torch.utils.data", "DataLoader"):
+        raise DataError(f"The {label} data is a DataLoader. Pass its .dataset: the Plan makes the batches.")
+    if _is_instance(data, "torch.utils.data", "IterableDataset") or _is_instance(
+        data, "datasets.iterable_dataset", "IterableDataset"
+    ):
+        raise DataError(
+            f"The {label} data can only be iterated, so it has no place to resume from. Pass its files, a "
+            "map-style data set, or a ray.data.Dataset."
+        )
+    is_array = hasattr(data, "shape")
+    if (
+        is_array
+        or isinstance(data, dict | bytes)
+        or not all(hasattr(data, m) for m in ("__len__", "__getitem__"))
+    ):
+        raise DataError(
+            f"The {label} data is a {type(data).__name__}. Pass a path or a list of paths, rt.Files, a "
+            "ray.data.Dataset, a pyarrow table, a pandas frame, or a torch or Hugging Face data set with a length."
+        )
+    return ItemCatalog(data)
+
+
+def _as_tables(table: pa.Table, label: str) -> Tables:
     if len(set(table.column_names)) < table.num_columns:
         raise DataError(
             f"The {label} data has two columns of one name, among {table.column_names}. Rename one."
@@ -63,22 +125,9 @@ def resolve(data: Any, label: str, plan: Plan | None = None) -> Source:
     return Tables([table.slice(start, rows).combine_chunks() for start in range(0, table.num_rows, rows)])
 
 
-def read_here(source: Tables | ParquetFiles, plan: Plan) -> IndexedFeed:
-    tables = source.tables if isinstance(source, Tables) else [piece.read() for piece in source.pieces]
-    blocks = [LocalBlock(table) for table in tables]
-    return IndexedFeed(blocks, plan, fingerprint(blocks))
-
-
-def _as_table(data: Any, label: str) -> pa.Table:
-    if isinstance(data, pa.Table | pa.RecordBatch):
-        return pa.table(data)
-    if not _is_instance(data, "pandas", "DataFrame"):
-        raise DataError(
-            f"The {label} data is a {type(data).__name__}. Pass a path or a list of paths to Parquet files, "
-            "a ray.data.Dataset, a pyarrow table or a pandas frame."
-        )
+def _frame_as_table(frame: Any, label: str) -> pa.Table:
     try:
-        return pa.Table.from_pandas(data, preserve_index=False)
+        return pa.Table.from_pandas(frame, preserve_index=False)
     except (pa.ArrowException, ValueError) as error:
         raise DataError(
             f"The {label} frame can't become a table: {error}. Each column needs a name of its own and one type. "

@@ -1,16 +1,22 @@
 """A lazy data set: it runs again each epoch, and only a bounded stretch of it is held."""
 
+import json
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
+import xxhash
+
 from raytrainer._data.feed import Block, View, check_not_empty, last_position
-from raytrainer._data.order import Order
+from raytrainer._data.order import Order, window_for
 from raytrainer._settings import Plan
 
-LEADING_ROWS = 256
-"""A stream is known by its schema and this many rows."""
+_LEADING_ROWS = 256  # a stream is known by its columns and this many rows
+_WITNESS_ROWS = 16
+
+Describe = Callable[[Sequence[Block], int, int, Callable[[], None]], tuple[dict[str, Any], int]]
+"""Runs `describe_stretch` where the blocks are, and idles meanwhile."""
 
 
 class Pipeline(Protocol):
@@ -79,22 +85,22 @@ class _Pass:
 class StreamedFeed:
     rows = None
 
-    def __init__(
-        self, execute: Callable[[], Pipeline], plan: Plan, describe: Callable[[View], dict[str, Any]]
-    ) -> None:
+    def __init__(self, execute: Callable[[], Pipeline], plan: Plan, describe: Describe) -> None:
         self._execute, self._plan, self._describe = execute, plan, describe
-        self._window = plan.shuffle_window if plan.shuffle else 1
-        self._ahead = plan.shuffle_window + 2 * plan.batch_size
-        self._unclaimed: _Pass | None = _Pass(execute(), self._ahead)
+        self.window = 1
+        self._unclaimed: _Pass | None = _Pass(execute(), _LEADING_ROWS)
         """Started early, since an execution takes seconds to start. It serves whichever epoch comes next."""
         self._current: _Pass | None = None
+        self._previous: _Pass | None = None
+        """The end of the last epoch, while a short rollback could still return to it."""
         self._epoch = -1
         self._head: View | None = None
+        self._known_by: dict[str, Any] = {}
 
     def head(self, idle: Callable[[], None]) -> View:
         if self._head is None:
             assert self._unclaimed, "the head is read before the first epoch"
-            first, wanted = self._unclaimed, max(LEADING_ROWS, self._plan.batch_size)
+            first, wanted = self._unclaimed, max(_LEADING_ROWS, self._plan.batch_size)
             first.wait_for(wanted, 0, idle)
             with first.changed:
                 blocks, rows = [], 0
@@ -103,18 +109,35 @@ class StreamedFeed:
                         blocks.append(block)
                         rows += block.rows
             check_not_empty(rows, "training", self._plan)
-            self._head = View(Order(rows), tuple(blocks), rows)
+            self._known_by, row_bytes = self._describe(blocks, 0, _LEADING_ROWS, idle)
+            self._head, self.window = (
+                View(Order(rows), tuple(blocks), rows),
+                window_for(self._plan, row_bytes),
+            )
+            first.wait_for(0, self._ahead, idle)
         return self._head
 
     def fingerprint(self, idle: Callable[[], None]) -> dict[str, Any]:
-        return {"read": "every epoch", **self._describe(self.head(idle))}
+        self.head(idle)
+        return {"read": "every epoch", **self._known_by}
+
+    def witness(self, position: int, idle: Callable[[], None]) -> str | None:
+        assert self._current, "there has been no view"
+        with self._current.changed:
+            blocks, first_row = list(self._current.blocks), self._current.first_row
+        start = max(0, position - _WITNESS_ROWS)
+        found, _ = self._describe(blocks, start - first_row, position - start, idle)
+        return xxhash.xxh3_64_hexdigest(json.dumps(found).encode())
 
     def view(self, epoch: int, position: int, idle: Callable[[], None]) -> View:
+        self.head(idle)
         plan, batch = self._plan, self._plan.batch_size
-        current = self._pass_for(epoch, self._window_start(position))
+        current = self._pass_for(epoch, max(0, min(self._window_start(position), position - _WITNESS_ROWS)))
         # A step's windows must be whole, and a further batch must be in sight to tell that it isn't the last.
-        needed = self._window_start(position + batch - 1) + self._window + batch
+        needed = self._window_start(position + batch - 1) + self._mixed + batch
         floor = self._window_start(position - self._ahead)  # what a short rollback would return to
+        if floor > 0:
+            self._previous = None
         while True:  # in stages, so that a resume deep into the epoch doesn't hold all the rows before it
             stage = min(needed, current.seen + self._ahead)
             current.wait_for(stage, self._ahead, idle)
@@ -135,17 +158,33 @@ class StreamedFeed:
                 self._unclaimed = _Pass(self._execute(), self._ahead)
         else:
             stop = position + (min(self._window_start(seen), seen - batch) - position) // batch * batch
-        return View(Order.of(plan, epoch, seen, seekable=False), blocks, stop, ended, first_row)
+        return View(Order.of(plan, epoch, seen, self.window), blocks, stop, ended, first_row)
 
     def close(self) -> None:
         for each in filter(None, [self._current, self._unclaimed]):
             each.cancel()
 
+    @property
+    def _mixed(self) -> int:
+        return self.window if self._plan.shuffle else 1
+
+    @property
+    def _ahead(self) -> int:
+        return self.window + 2 * self._plan.batch_size + _WITNESS_ROWS
+
     def _window_start(self, position: int) -> int:
-        return position - position % self._window
+        return position - position % self._mixed
 
     def _pass_for(self, epoch: int, row: int) -> _Pass:
+        if self._previous and epoch == self._epoch - 1 and row >= self._previous.first_row:
+            if self._unclaimed:
+                self._unclaimed.cancel()
+            self._unclaimed, self._current, self._previous = self._current, self._previous, None
+            self._epoch = epoch
         if self._current is None or epoch != self._epoch or row < self._current.first_row:
+            self._previous = (
+                self._current if epoch == self._epoch + 1 and self._current and self._current.ended else None
+            )
             if self._current:
                 self._current.cancel()
             self._current = self._unclaimed or _Pass(self._execute(), self._ahead)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from raytrainer._driver.repeats import SEED_IT
 from raytrainer._errors import ConfigError
 from raytrainer._secrets import redact_param
 from raytrainer._settings import Interval, Plan, Run
@@ -24,6 +25,7 @@ def facts_of_settings(plan: Plan, run: Run) -> Facts:
         "clip_grad_norm": _plain(plan.clip_grad_norm),
         "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
     }
+    del settings["shuffle_window"]  # the one that counts is known once the data is open
     params = {f"params.{name}": value for name, value in _flatten(run.params).items()}
     return {f"plan.{name}": value for name, value in settings.items()} | params
 
@@ -54,6 +56,8 @@ def check_changes(before: Facts, now: Facts, allowed: Collection[str], name: str
         lines.append(f"  and {len(refused) - _MOST_SHOWN} more")
     if any(".scheduler" in key for key in refused) and has_grown(before, now):
         lines.append("The schedule was built from the old number of steps, so a longer run has another one.")
+    if "data.train" in refused and now["data.train"].get("read") == "every epoch":
+        lines.append(f"A lazy data set is known by its columns and leading rows. {SEED_IT}")
     names = sorted({key if key.startswith("plan.") else key.partition(".")[0] for key in refused})
     raise ConfigError(
         f"The run {name!r} was saved with other settings, and going on would change what it computes:\n"
@@ -80,7 +84,8 @@ def _difference(key: str, before: Facts, now: Facts) -> str | None:
         parts = [
             f"{k} was {_shown(old[k])}, is now {_shown(new[k])}" for k in old if old[k] != new.get(k, old[k])
         ]
-        return "; ".join(parts)
+        more = [f"and {len(parts) - _MOST_SHOWN} more"] * (len(parts) > _MOST_SHOWN)
+        return "; ".join(parts[:_MOST_SHOWN] + more)
     if old == new or (key in LIMITS and _is_no_shorter(new, old)):
         return None
     return f"was {_shown(old)}, is now {_shown(new)}"

@@ -11,6 +11,7 @@ from raytrainer._driver.books import Progress
 from raytrainer._driver.crew import Crew
 from raytrainer._driver.recovery import Regrouper
 from raytrainer._driver.reminder import awaiting_data
+from raytrainer._driver.repeats import Witness
 from raytrainer._driver.reporter import Opening, Status
 from raytrainer._driver.session import Session
 from raytrainer._driver.signals import StopNow
@@ -36,6 +37,7 @@ class Driver:
         self._crew, self._feed = crew, train
         self._total_steps = total_steps(train.rows, session.plan)
         self._regrouper = Regrouper(session, crew, self._total_steps, train.head(crew.watch))
+        self._witness = Witness(train, bool({"data", "data.train"} & set(run.allow_changes)))
         self._validator = Validator(session, crew, valid)
         self._log_every = Trigger(run.log_every)
         self._validate_every = Trigger(run.validate_every) if valid else Trigger()
@@ -134,6 +136,7 @@ class Driver:
         """Train up to the next boundary. Returns whether the epoch's rows are used up."""
         progress = self._progress
         view = self._feed.view(progress.epochs, progress.position, awaiting_data(self._while_no_data))
+        self._witness.check(progress, awaiting_data(self._while_no_data))
         self._books.open_epoch()
         if progress.position < view.stop and progress.stop_reason is None:
             self._spans += 1
@@ -146,6 +149,7 @@ class Driver:
                 (trace := self._session.store.folder / "profile" / "trace.json").write(profile.trace)
                 for reporter in self._session.reporters:
                     reporter.profiled(profile, progress.step - span.step, trace)
+            self._witness.note(progress, awaiting_data(self._crew.watch))
         return view.ends_epoch and progress.position >= view.stop
 
     def _steps_to_boundary(self) -> int | None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from raytrainer._errors import ConfigError
-from raytrainer._seeds import derive_seed
+from raytrainer._seeds import derive_seed, seed_generators
 
 
 def choose_device(wanted: str) -> torch.device:
@@ -28,11 +28,9 @@ def choose_device(wanted: str) -> torch.device:
 
 
 def reseed(device: torch.device, *place: int | str) -> None:
-    """Seed torch, NumPy and `random`. `torch.manual_seed` would also walk every other device type."""
+    """Seed torch, NumPy and `random`."""
     seed = derive_seed(*place)
-    torch.default_generator.manual_seed(seed)
-    np.random.seed(seed)
-    random.seed(seed)
+    seed_generators(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
     elif device.type == "mps":

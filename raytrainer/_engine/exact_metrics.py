@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torchmetrics import Metric, classification
+from torchmetrics.metric import CompositionalMetric
 from torchmetrics.wrappers.abstract import WrapperMetric
 
 _SOFTMAXED = (
@@ -62,7 +63,7 @@ class _BothWays(Metric):
 
 def exact_with_logits(metric: Any, parts: Iterable[Any]) -> Any:
     """`parts` are the metric's sub-metrics. One that isn't torchmetrics' own may mean anything by a score."""
-    kinds = [type(part) for part in parts if not isinstance(part, WrapperMetric)]
+    kinds = [type(part) for part in parts if not isinstance(part, WrapperMetric | CompositionalMetric)]
     if not all(kind.__module__.startswith(classification.__name__) for kind in kinds):
         return metric
     if any(kind.__name__.startswith(("Binary", "Multilabel")) for kind in kinds):

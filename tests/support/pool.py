@@ -10,7 +10,7 @@ import cloudpickle
 import torch
 
 import raytrainer as rt
-from raytrainer._data.sources import read_here
+from raytrainer._data.opening import ThisProcess, open_for_training, open_in_order
 from raytrainer._driver.snapshots import Seat
 from raytrainer._driver.worker import Worker
 from raytrainer._engine.backends import serve_store
@@ -74,8 +74,11 @@ class Pool:
         def fit(make_task, train, valid=None, *, callbacks=(), faults=(), **settings):
             def start(job, stack, session, make_crew):
                 fit.crew = PoolCrew(self, session, make_task, faults)
-                sets = {name: read_here(source, session.plan) for name, source in job.valid.items()}
-                return fit.crew, read_here(job.train, session.plan), sets
+                plan, host = session.plan, ThisProcess(stack)
+                sets = {
+                    name: open_in_order(each, plan, host, "validation") for name, each in job.valid.items()
+                }
+                return fit.crew, open_for_training(job.train, plan, host), sets
 
             monkeypatch.setattr(Job, "_start_on_ray", start)
             return rt.fit(make_task, train, valid, callbacks=callbacks, **split_settings(storage, settings))

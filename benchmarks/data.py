@@ -1,0 +1,215 @@
+"""Memory and time while data streams, the loader's speed beside Ray Data's, and the cost of a deep resume.
+
+Each trial is a process of its own with a Ray of its own, so that no peak carries over to the next.
+"""
+
+import contextlib
+import io
+import multiprocessing
+import re
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import ray
+import ray.data
+import torch
+
+import raytrainer as rt
+from raytrainer._cluster import catalogs, feeds
+from raytrainer._cluster.site import RaySite
+from raytrainer._data.loader import Loader
+from raytrainer._data.sources import resolve
+from raytrainer._data.steps import cut
+from raytrainer._engine.batches import default_collate
+
+sys.path.append(str(Path(__file__).parents[1] / "jobs"))
+import fashion_mnist
+
+STORE_BYTES = 400 << 20
+WIDTH, BATCH, FILE_ROWS = 256, 1024, 100 << 10  # a row is 1 KiB, and a file one row group of 100 MiB
+FILES_IN_STORE = STORE_BYTES // (4 * WIDTH * FILE_ROWS)
+
+
+class Linear(rt.Task):
+    def __init__(self) -> None:
+        super().__init__()
+        self.net = torch.nn.Linear(WIDTH, 1)
+
+    def compute_loss(self, batch: Any) -> torch.Tensor:
+        return self.net(batch["x"]).square().mean()
+
+    def configure_optimizers(self, total_steps: Any) -> Any:
+        return torch.optim.SGD(self.parameters(), 1e-3)
+
+
+def apart(trial: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(on_ray, trial, *args).result()
+
+
+def on_ray(trial: Callable[..., Any], *args: Any) -> Any:
+    ray.init(
+        "local", num_cpus=4, object_store_memory=STORE_BYTES, include_dashboard=False, logging_level="error"
+    )
+    ray.data.DataContext.get_current().enable_progress_bars = False
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), feeds.quiet_ray_data():
+            return trial(*args)
+    finally:
+        ray.shutdown()
+
+
+def write_files(folder: Path, count: int) -> list[str]:
+    random, files = (
+        np.random.default_rng(0),
+        [str(folder / f"{number:03}.parquet") for number in range(count)],
+    )
+    for file in files:
+        values = pa.FixedSizeListArray.from_arrays(random.random(FILE_ROWS * WIDTH, np.float32), WIDTH)
+        pq.write_table(pa.table({"x": values}), file, use_dictionary=False)
+    return files
+
+
+def fit(data: Any, on_event: Callable[[Any], None], storage: str, name: str, **limit: int) -> None:
+    plan = rt.Plan(batch_size=BATCH, micro_batch_size=BATCH // 2, **limit)
+    run = rt.Run(name=name, storage=storage, track=False)
+    rt.fit(Linear, data, plan=plan, cluster=rt.Cluster(workers=2), run=run, callbacks=[on_event])
+
+
+def peak_mib(process: psutil.Process) -> float:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0]) / 1024
+
+
+def stream_an_epoch(files: list[str], lazy: bool, storage: str) -> dict[str, float]:
+    seen: dict[str, float] = {}
+
+    def look(event: Any) -> None:
+        if isinstance(event, rt.events.RunStarted):
+            seen["seconds"] = -time.monotonic()
+        if isinstance(event, rt.events.RunEnded):
+            assert event.step == len(files) * FILE_ROWS // BATCH
+            seen["seconds"] += time.monotonic()
+            seen["driver"] = peak_mib(driver := psutil.Process())
+            for role, title in {"worker": "ray::Worker", "reader": "ray::_Reader"}.items():
+                peaks = [
+                    peak_mib(each)
+                    for each in driver.children(recursive=True)
+                    if each.name().startswith(title)
+                ]
+                seen[role] = max(peaks, default=float("nan"))
+
+    data = ray.data.read_parquet(files) if lazy else files
+    fit(data, look, storage, f"{len(files)} files, lazy {lazy}", epochs=1)
+    return seen
+
+
+def resume_twice_over(files: list[str], storage: str) -> dict[str, float]:
+    """Seconds from the call of fit to the first step's end. The two places take turns."""
+    steps = len(files) * FILE_ROWS // BATCH
+    places, seconds = {"1%": steps // 100, "90%": steps * 9 // 10}, {"1%": [], "90%": []}
+    for name, step in places.items():
+        fit(files, lambda event: None, storage, name, steps=step)
+    for trial in range(1, 4):
+        for name, step in places.items():
+
+            def note(times: list[float], began: float, event: Any) -> None:
+                if isinstance(event, rt.events.StepEnded):
+                    times.append(time.monotonic() - began)
+
+            fit(files, partial(note, seconds[name], time.monotonic()), storage, name, steps=step + trial)
+    return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def our_batches(data: Any, stack: contextlib.ExitStack) -> Callable[[int], Iterator[Any]]:
+    """What one worker does to get shuffled batches of tensors, with the driver's part in the same thread."""
+    plan, loader = rt.Plan(batch_size=64, epochs=99), Loader()
+    feed = RaySite(stack, plan, rt.Cluster()).open_for_training(resolve(data, "training"), lambda: None)
+
+    def epoch(number: int) -> Iterator[Any]:
+        position, ended = 0, False
+        while not ended:
+            view = feed.view(number, position, lambda: None)
+            yield from map(
+                default_collate, loader.read(view, cut(range(position, view.stop), 64), lambda: None)
+            )
+            position, ended = view.stop, view.ends_epoch
+
+    return epoch
+
+
+def loader_rates(fashion: Path, scratch: Path) -> dict[str, float]:
+    """Rows a second: the median of five epochs, after one to warm up. Each contender has the machine in turn."""
+    table = fashion_mnist.load_split(fashion, "train")
+    pq.write_table(table, file := scratch / "fashion.parquet")
+    images = np.asarray(table["image"].combine_chunks().flatten()).reshape(-1, 28, 28)
+    held = ray.data.from_numpy(images).add_column(
+        "label", lambda rows: rows["data"][:, 0, 0], batch_format="numpy"
+    )
+    held, lazy = held.materialize(), held.materialize().map_batches(lambda rows: rows, batch_size=None)
+    catalogs.RayHost.room = 0  # so that the file streams
+    contenders = {
+        "iter_torch_batches, materialized": lambda _: lambda epoch: held.iter_torch_batches(batch_size=64),
+        "raytrainer, materialized": partial(our_batches, held),
+        "iter_torch_batches, lazy data set": lambda _: lambda epoch: lazy.iter_torch_batches(batch_size=64),
+        "raytrainer, lazy data set": partial(our_batches, lazy),
+        "iter_torch_batches, read_parquet": lambda _: (
+            lambda epoch: ray.data.read_parquet(file).iter_torch_batches(batch_size=64)
+        ),
+        "raytrainer, streamed Parquet": partial(our_batches, file),
+    }
+    rates = {}
+    for name, start in contenders.items():
+        with contextlib.ExitStack() as stack:
+            batches, seconds = start(stack), []
+            for epoch in range(6):
+                began = time.perf_counter()
+                assert sum(len(batch["label"]) for batch in batches(epoch)) == len(table)
+                seconds.append(time.perf_counter() - began)
+        rates[name] = len(table) / statistics.median(seconds[1:])
+    return rates
+
+
+def main(fashion: Path = Path("~/.raytrainer/data/fashion-mnist")) -> None:
+    """Needs Linux, and 5 GB in the temporary folder.
+
+    Args:
+        fashion: Where Fashion-MNIST is, or is downloaded to.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        rates = apart(loader_rates, fashion.expanduser(), Path(scratch))
+        print("| Loader | Rows/s | Over the first row |\n|---|---|---|")
+        for name, rate in rates.items():
+            print(f"| {name} | {rate:,.0f} | {rate / next(iter(rates.values())):.1f}x |", flush=True)
+
+        files = write_files(Path(scratch), 10 * FILES_IN_STORE)
+        print(
+            "\n| Data | Times the store | Seconds | Driver MiB | Worker MiB | Reader MiB |\n|---|---|---|---|---|---|"
+        )
+        for name, lazy in {"Parquet files": False, "Lazy data set": True}.items():
+            for times in (1, 10):
+                seen = apart(stream_an_epoch, files[: times * FILES_IN_STORE], lazy, f"{scratch}/runs")
+                cells = [
+                    f"{seen['seconds']:.1f}",
+                    *(f"{seen[role]:.0f}" for role in ("driver", "worker", "reader")),
+                ]
+                print(f"| {name} | {times} | {' | '.join(cells).replace('nan', '')} |", flush=True)
+
+        first, deep = apart(resume_twice_over, files, f"{scratch}/runs").values()
+        print(
+            f"\nThe first step after a resume: {first:.1f} s at 1%, {deep:.1f} s at 90%, {deep / first:.2f}x"
+        )
+
+
+if __name__ == "__main__":
+    rt.launch(main)

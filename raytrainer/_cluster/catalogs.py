@@ -1,0 +1,160 @@
+"""Reads catalogs on a Ray cluster: through Ray Data what is read once, and by actors what streams.
+
+It is the same code as without Ray, so neither order nor types depend on how Ray would have split the files.
+Streaming needs actors, because an epoch's cursors must stay open from one window to the next.
+"""
+
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self, TypeVar
+
+import pyarrow as pa
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raytrainer._cluster import feeds, ray_internals
+from raytrainer._cluster.feeds import RayBlock
+from raytrainer._data.catalog import Catalog, RowCatalog
+from raytrainer._data.feed import Block
+from raytrainer._data.loader import HELD_BYTES
+from raytrainer._data.order import Order
+from raytrainer._data.paged import Ask
+from raytrainer._data.reader import Reader, blocks_of
+from raytrainer._errors import DataError
+from raytrainer._settings import Plan
+
+T = TypeVar("T")
+
+_SHARE_OF_STORE = 0.3
+_MOST_READERS, _READS_WITHOUT_CPU = 16, 2
+_READER_RESTARTS = 20
+
+
+@dataclass(frozen=True)
+class _Sent:
+    """A catalog in the object store. It may hold the user's own classes."""
+
+    ref: Any
+    import_paths: list[str]
+
+    @classmethod
+    def of(cls, catalog: Catalog) -> Self:
+        try:
+            return cls(ray.put(catalog), [os.path.abspath(path) for path in sys.path])
+        except Exception as error:
+            raise DataError(
+                f"The data set can't be sent to the cluster: {str(error).partition(chr(10))[0]}. Open files and "
+                "connections in __getitem__, not before."
+            ) from None
+
+    def open(self) -> Catalog:
+        sys.path += [path for path in self.import_paths if path not in sys.path and os.path.isdir(path)]
+        try:
+            return ray.get(self.ref)
+        except ray.exceptions.RaySystemError as error:
+            raise DataError(
+                f"The node {ray.util.get_node_ip_address()} can't open the data set: {error.client_exc}. "
+                "Its code and its files must be at the same paths on every node."
+            ) from None
+
+
+class _ReaderActor:
+    def __init__(self, sent: _Sent) -> None:
+        self._sent = sent
+        self._reader: Reader | None = None
+
+    def read(self, order: Order, positions: range) -> pa.Table:
+        self._reader = self._reader or Reader(self._sent.open())  # not in __init__, which Ray would retry
+        return self._reader.read(order, positions)
+
+
+_OPTIONS: dict[str, Any] = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": _READER_RESTARTS}
+_RemoteReader: Any = ray.remote(**_OPTIONS)(_ReaderActor)
+
+
+class RayHost:
+    def __init__(self, stack: ExitStack, idle: Callable[[], None], cores: int | None) -> None:
+        """`cores` are the real ones, where Ray's CPUs are only logical."""
+        self._stack, self._idle = stack, idle
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        self._nodes = [node for node in nodes if node["Resources"].get("CPU")] or nodes
+        cpus = (
+            ray_internals.held_by_this_process().get("CPU") or cores or ray.cluster_resources().get("CPU", 1)
+        )
+        self._cpus = max(1, int(cpus))
+
+    @property
+    def room(self) -> int:
+        store = min(node["Resources"].get("object_store_memory", 0) for node in self._nodes)
+        return min(HELD_BYTES, int(_SHARE_OF_STORE * store))
+
+    def map(self, function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+        return feeds.run_remotely([partial(function, item) for item in items], self._idle, self._cpus)
+
+    def inspect(self, function: Callable[[Catalog, Plan], T], catalog: Catalog, plan: Plan) -> T:
+        sent = _Sent.of(catalog)
+        return feeds.run_remotely([partial(_inspect, function, sent, plan)], self._idle)[0]
+
+    def put(self, table: pa.Table) -> Block:
+        return RayBlock(ray.put(table), table.num_rows)  # these rows start in the driver, and live as long
+
+    def read_whole(self, catalog: Catalog) -> list[Block]:
+        dataset = as_dataset(catalog)
+        with feeds.quiet_ray_data():
+            return feeds.blocks_of(dataset, self._idle)
+
+    def start_readers(self, catalog: Catalog) -> tuple[Ask, int]:
+        """They reserve no CPU, so that they never wait for one, and start on the nodes that have most."""
+        count = min(_MOST_READERS, max(1, self._cpus // 2)) if isinstance(catalog, RowCatalog) else 1
+        sent, nodes = (
+            _Sent.of(catalog),
+            sorted(self._nodes, key=lambda node: -node["Resources"].get("CPU", 0)),
+        )
+        readers = []
+        for node in itertools.islice(itertools.cycle(nodes), count):
+            near = NodeAffinitySchedulingStrategy(node["NodeID"], soft=True)
+            readers.append(_RemoteReader.options(scheduling_strategy=near).remote(sent))
+            self._stack.callback(ray.kill, readers[-1])
+        turns = itertools.cycle(readers)
+        return lambda order, positions: RayBlock(
+            next(turns).read.remote(order, positions), len(positions)
+        ), count
+
+
+def _inspect(function: Callable[[Catalog, Plan], T], sent: _Sent, plan: Plan) -> T:
+    return function(sent.open(), plan)
+
+
+def _read(sent: _Sent, rows: range) -> Iterator[pa.Table]:
+    return blocks_of(sent.open(), rows)
+
+
+def as_dataset(catalog: Catalog) -> Any:
+    import ray.data  # only now: it takes seconds
+    from ray.data.block import BlockMetadata
+
+    sent, cuts = _Sent.of(catalog), catalog.cuts()
+    size, row_bytes = catalog.size, catalog.size / catalog.rows
+
+    class Rows(ray.data.Datasource):
+        def estimate_inmemory_data_size(self) -> int | None:
+            return size or None
+
+        def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
+            return [ray.data.ReadTask(partial(_read, sent, rows), described(rows)) for rows in cuts]
+
+    def described(rows: range) -> BlockMetadata:
+        return BlockMetadata(
+            num_rows=len(rows), size_bytes=int(len(rows) * row_bytes), input_files=None, exec_stats=None
+        )
+
+    # Inside a Tune trial every CPU may be held by trials that wait for their data.
+    cpus = 0 if ray_internals.held_by_this_process().get("CPU") else 1
+    return ray.data.read_datasource(
+        Rows(), override_num_blocks=len(cuts), num_cpus=cpus, concurrency=None if cpus else _READS_WITHOUT_CPU
+    )

@@ -1,0 +1,83 @@
+"""Folders of images, one for each class."""
+
+import io
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from PIL import Image, ImageOps
+
+from raytrainer._data.catalog import RowCatalog
+from raytrainer._data.columns import to_arrow
+from raytrainer._data.formats.base import MOST_ROW_BYTES
+from raytrainer._data.listing import Entry
+from raytrainer._data.options import Options
+from raytrainer._errors import DataError
+from raytrainer._secrets import redact
+
+_COLUMNS = ("image", "label", "path")
+_THREADS = 8  # a store's latency needs them, and Pillow decodes without the GIL
+
+
+class ImageCatalog(RowCatalog):
+    def __init__(self, entries: Sequence[Entry], options: Options, classes: Sequence[str] | None) -> None:
+        """Without `Options.classes`, `classes` are the training data's, so that all splits share their labels."""
+        folders = [entry.relative.partition("/")[0] if "/" in entry.relative else None for entry in entries]
+        self._entries, self._size, self._labels = entries, options.image_size, None
+        self.classes = list(options.classes or classes or sorted(set(filter(None, folders))))
+        if any(folders):
+            labels = {name: label for label, name in enumerate(self.classes)}
+            if odd := [entry for entry, folder in zip(entries, folders, strict=True) if folder not in labels]:
+                raise DataError(
+                    f"{odd[0]} is in none of the class folders {self.classes[:20]}. Move it, or list all classes "
+                    "with rt.Files(classes=...)."
+                )
+            self._labels = np.array([labels[str(folder)] for folder in folders])
+        held = [name for name in _COLUMNS if name != "label" or self._labels is not None]
+        if lacking := [name for name in options.columns or () if name not in held]:
+            raise DataError(f"rt.Files names the column {lacking[0]!r}, but these images have only {held}.")
+        self.rows, self.size = len(entries), sum(entry.size for entry in entries)
+        self.columns: Sequence[str] = options.columns or held
+
+    def take(self, rows: np.ndarray, seed: int = 0, epoch: int = 0) -> pa.Table:
+        entries = [self._entries[row] for row in rows]
+        columns = {"path": [entry.relative for entry in entries]}
+        if "image" in self.columns:
+            with ThreadPoolExecutor(_THREADS) as pool:
+                columns["image"] = to_arrow(list(pool.map(self._decode, entries)))
+        if self._labels is not None:
+            columns["label"] = pa.array(self._labels[rows])
+        return pa.table(columns).select(self.columns)
+
+    def identity(self) -> dict[str, Any]:
+        listing = "".join(f"{entry.relative}\0{entry.size}\0" for entry in self._entries)
+        return {"names and sizes of the files": xxhash.xxh3_64_hexdigest(listing.encode(errors="replace"))}
+
+    def facts(self) -> dict[str, Any]:
+        return {"classes": self.classes}
+
+    def _decode(self, entry: Entry) -> np.ndarray:
+        """Upright, as height x width x RGB bytes."""
+        try:
+            with entry.open_plain() as source:
+                content = source.read(MOST_ROW_BYTES)
+            image: Image.Image = Image.open(io.BytesIO(content))
+            if 3 * image.width * image.height > MOST_ROW_BYTES:
+                raise ValueError(
+                    f"{image.width} x {image.height} pixels are past the limit of {MOST_ROW_BYTES >> 20} MiB"
+                )
+            image = ImageOps.exif_transpose(image)
+            if image.mode.startswith("I;16"):  # converting would clip it to white
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            elif image.mode in ("I", "F"):
+                raise ValueError("its 32-bit values have no one scale")
+            image = image.convert("RGBA" if "transparency" in image.info else "RGB").convert("RGB")
+            if self._size:
+                image = image.resize((self._size[1], self._size[0]), Image.Resampling.BILINEAR)
+            return np.asarray(image)
+        except (Image.DecompressionBombError, OSError, SyntaxError, ValueError) as error:
+            cause = "it is no image" if isinstance(error, Image.UnidentifiedImageError) else error
+            raise DataError(redact(f"Can't read {entry}: {cause}. Replace the file, or remove it.")) from None

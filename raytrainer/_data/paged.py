@@ -1,0 +1,83 @@
+"""Data that is read again in each epoch, a page at a time, already in the epoch's order."""
+
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from raytrainer._data.feed import Block, Shape, View, last_position
+from raytrainer._data.order import Order
+from raytrainer._data.reader import Reader
+from raytrainer._settings import Plan
+
+Ask = Callable[[Order, range], Block]
+"""Asks for the rows at some positions, and returns without waiting for them."""
+
+
+@dataclass(frozen=True)
+class Page:
+    """A block that is read by whoever loads it."""
+
+    reader: Reader
+    order: Order
+    positions: range
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def rows(self) -> int:
+        return len(self.positions)
+
+    def load(self) -> pa.Table:
+        return self.reader.read(self.order, self.positions)
+
+
+class PagedFeed:
+    """It holds the pages of one view, of the next one, and of the last one for a rollback."""
+
+    def __init__(self, ask: Ask, plan: Plan, shape: Shape, page_rows: int, pages_in_view: int) -> None:
+        self.rows, self.window = shape.rows, shape.window
+        self._ask, self._plan, self._shape, self._page_rows = ask, plan, shape, page_rows
+        self._view_rows = -(-page_rows * pages_in_view // plan.batch_size) * plan.batch_size
+        self._pages: dict[tuple[int, int], Block] = {}
+
+    def view(self, epoch: int, position: int, idle: Callable[[], None]) -> View:
+        end = last_position(self.rows, position, self._plan)
+        stop = min(end, position + self._view_rows)
+        behind = self._keys(epoch, position - self._view_rows, position)
+        now, ahead = list(self._keys(epoch, position, stop)), self._keys(epoch, stop, stop + self._view_rows)
+        pages = {key: self._pages[key] for key in behind if key in self._pages}
+        for key in [*now, *ahead]:
+            pages[key] = pages.get(key) or self._pages.get(key) or self._ask_for(*key)
+        self._pages = pages
+        first_row = position - position % self._page_rows
+        return View(
+            Order(self.rows), tuple(pages[key] for key in now), stop, stop == end, first_row, passing=True
+        )
+
+    def head(self, idle: Callable[[], None]) -> View:
+        rows = min(self.rows, self._plan.micro_batch_size or self._plan.batch_size)
+        return View(Order(rows), (self._ask(Order(self.rows), range(rows)),), rows)
+
+    def fingerprint(self, idle: Callable[[], None]) -> dict[str, Any]:
+        return self._shape.fingerprint
+
+    def witness(self, position: int, idle: Callable[[], None]) -> None:
+        return None
+
+    def close(self) -> None:
+        self._pages = {}
+
+    def _keys(self, epoch: int, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """The epoch and first position of each page. Positions past an epoch's ends lie in its neighbours."""
+        for shift in (-1, 0, 1):
+            first, last = max(0, start - shift * self.rows), min(self.rows, stop - shift * self.rows)
+            if first < last and 0 <= epoch + shift < (self._plan.epochs or epoch + 2):
+                starts = range(first - first % self._page_rows, last, self._page_rows)
+                yield from ((epoch + shift, at) for at in starts)
+
+    def _ask_for(self, epoch: int, start: int) -> Block:
+        return self._ask(
+            self._shape.order(self._plan, epoch), range(start, min(self.rows, start + self._page_rows))
+        )

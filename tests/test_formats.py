@@ -1,0 +1,223 @@
+"""Every format, and every kind of data set, gives the rows that were stored."""
+
+import gzip
+import json
+import shutil
+from functools import partial
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+import raytrainer as rt
+from raytrainer._data import images
+from raytrainer._data.formats import base
+from support.files import FLAT, WRITERS, write_images
+from support.plain import assert_matches_plain, assert_same_run, curve, interrupted, plain_loop, tensors
+from support.tasks import Mlp, table
+
+
+@pytest.mark.parametrize("zipped", ["", ".gz"])
+@pytest.mark.parametrize("extension", WRITERS)
+def test_uneven_files_among_stray_ones_give_their_rows(tmp_path, extension, zipped):
+    rows = FLAT.select(["text"]) if extension == "txt" else FLAT
+    for name, part in {"a": rows[:1], "b": rows[:0], "c": rows[1:].select(rows.column_names[::-1])}.items():
+        WRITERS[extension](part, file := tmp_path / f"{name}.{extension.upper()}{zipped}")
+        file.write_bytes(gzip.compress(file.read_bytes()) if zipped else file.read_bytes())
+    for stray in ("_SUCCESS", ".DS_Store", "README.txt", "Thumbs.db", "~$a.csv", "notes.md"):
+        (tmp_path / stray).write_bytes(b"\0stray")
+    assert rt.Files(tmp_path).read().equals(rows)
+    assert rt.Files(f"{tmp_path}/[ab].*", columns=["text"]).read().equals(rows[:1].select(["text"]))
+
+
+@pytest.mark.parametrize("extension", [name for name in WRITERS if name != "txt"])
+def test_a_file_that_is_cut_short_is_named(tmp_path, extension):
+    WRITERS[extension](FLAT, file := tmp_path / f"rows.{extension}")
+    file.write_bytes(file.read_bytes()[:-10])
+    with pytest.raises(rt.DataError, match=rf"rows\.{extension}.*cut short"):
+        rt.Files(tmp_path).read()
+
+
+def test_hive_folders_become_columns(tmp_path):
+    rows = pa.table({"n": [1, 2, 3], "year": [2023, 2024, None], "place": ["a/b c", "7", "x"]})
+    pq.write_to_dataset(rows, tmp_path, ["year", "place"])
+    assert rt.Files(tmp_path).read().equals(rows)
+    chosen = rt.Files(f"{tmp_path}/year=2024*/*", columns=["year"], types={"year": "string"})
+    assert chosen.read().to_pydict() == {"year": ["2024"]}
+
+
+def test_json_types_follow_from_all_lines_and_a_change_is_placed(tmp_path):
+    lines = [{"n": 1, "day": "2024-01-01", "odd": 1, "pad": "x" * 200}] * 6000
+    lines += [{"n": 0.5, "day": "soon", "odd": "one", "late": [1]}]
+    (file := tmp_path / "rows.json").write_text("\n\n".join(map(json.dumps, lines)))
+    with pytest.raises(rt.DataError, match=r"rows\.json, line 12,001: .*odd.*rt\.Files\(columns="):
+        rt.Files(file).read()
+    rows = rt.Files(file, columns=["n", "day", "late"]).read().to_pylist()
+    assert (rows[0], rows[-1]) == (
+        {"n": 1, "day": "2024-01-01", "late": None},
+        {"n": 0.5, "day": "soon", "late": [1]},
+    )
+
+
+def test_a_folder_of_two_formats_needs_a_choice_but_notes_are_no_format(tmp_path):
+    for extension in ("csv", "txt"):
+        WRITERS[extension](FLAT, tmp_path / f"rows.{extension}")
+    (tmp_path / "state.json").write_text("{}")
+    assert rt.Files(tmp_path).read().equals(FLAT)
+    pq.write_table(FLAT[:2], tmp_path / "rows.parquet")
+    with pytest.raises(rt.DataError, match=r"mixes formats: csv \(rows\.csv\), parquet"):
+        rt.Files(tmp_path).read()
+    assert rt.Files(tmp_path, format="parquet").read().equals(FLAT[:2])
+
+
+def test_rows_past_the_limit_are_refused_from_the_footer(tmp_path, monkeypatch):
+    monkeypatch.setattr(base, "MOST_ROW_BYTES", 1 << 20)
+    pq.write_table(pa.table({"blob": [bytes(3 << 20)]}), tmp_path / "wide.parquet")
+    with pytest.raises(rt.DataError, match=r"wide\.parquet has rows of 3 MiB, and the limit is 1 MiB"):
+        rt.Files(tmp_path).read()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"format": "xlsx"},
+        {"columns": "id"},
+        {"types": {"a": "wide"}},
+        {"delimiter": ", "},
+        {"encoding": "no"},
+        {"header": 0},
+    ],
+)
+def test_a_bad_option_is_refused_by_name(options):
+    with pytest.raises(rt.ConfigError, match=rf"Files\.{next(iter(options))} is"):
+        rt.Files("anywhere", **options)
+
+
+class Seeing(rt.Task):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Linear(3, 3)
+
+    def compute_loss(self, batch):
+        colours = torch.stack([image.double().mean((0, 1)) / 255 for image in batch["image"]])
+        return {
+            "loss": nn.functional.cross_entropy(self.net(colours), batch["label"]),
+            "label": batch["label"].double().mean(),
+        }
+
+    def configure_optimizers(self, total_steps):
+        return torch.optim.SGD(self.parameters(), 0.5)
+
+
+def test_images_of_several_sizes_train_like_their_table_and_splits_share_their_labels(fit, tmp_path):
+    rows = write_images(tmp_path / "train")
+    assert rt.Files(tmp_path / "train").read().to_pydict() == rows.to_pydict()
+    shutil.copytree(tmp_path / "train" / "red", tmp_path / "valid" / "red")
+    result = fit(Seeing, tmp_path / "train", tmp_path / "valid", workers=2)
+    assert curve(result, "train/loss") == pytest.approx(curve(fit(Seeing, rows), "train/loss"))
+    here = rt.Cluster(workers=0)
+    assert result.metrics["valid/label"] == 2
+    assert rt.evaluate(Seeing, tmp_path / "valid", checkpoint=result.checkpoint, cluster=here)["label"] == 2
+    (tmp_path / "valid" / "red").rename(tmp_path / "valid" / "pink")
+    with pytest.raises(
+        rt.DataError, match=r"pink/.* is in none of the class folders \['blue', 'green', 'red'\]"
+    ):
+        fit(Seeing, tmp_path / "train", tmp_path / "valid")
+
+
+def test_images_come_upright_in_rgb_and_a_bad_one_is_named(tmp_path, monkeypatch):
+    (exif := Image.Exif())[0x0112] = 6  # taken on its side
+    Image.new("RGB", (4, 2)).save(tmp_path / "a.JPG", exif=exif)
+    Image.fromarray(np.full((2, 2), 0x8000, np.uint16)).save(tmp_path / "b.png")
+    Image.new("LA", (2, 2), (7, 255)).save(tmp_path / "c.png")
+    a, b, c = map(np.array, rt.Files(tmp_path).read()["image"].to_pylist())
+    assert (a.shape, b[0, 0].tolist(), c[0, 0].tolist()) == ((4, 2, 3), [128] * 3, [7] * 3)
+    assert np.shape(rt.Files(tmp_path, image_size=(3, 5)).read()["image"].to_pylist()) == (3, 3, 5, 3)
+    (tmp_path / "c.png").write_bytes((tmp_path / "c.png").read_bytes()[:-25])
+    with pytest.raises(rt.DataError, match=r"Can't read .*c\.png"):
+        rt.Files(tmp_path).read()
+    monkeypatch.setattr(images, "MOST_ROW_BYTES", 2000)
+    Image.new("1", (99, 99)).save(tmp_path / "0.png")
+    with pytest.raises(rt.DataError, match=r"0\.png: 99 x 99 pixels are past the limit"):
+        rt.Files(tmp_path).read()
+
+
+class Pairs(Mlp):
+    def compute_loss(self, batch):
+        return super().compute_loss({"x": batch["item_0"], "y": batch["item_1"]})
+
+
+def test_a_torch_data_set_of_tuples_matches_a_plain_loop(fit):
+    pairs = TensorDataset(*(tensors(table())[name] for name in "xy"))
+    assert_matches_plain(fit(Pairs, pairs, pairs, workers=3), Mlp, plain_loop(Mlp, table()))
+
+
+def test_a_data_sets_own_augmentation_differs_by_epoch_and_survives_a_resume(fit):
+    class Augmenting(Dataset):
+        def __len__(self):
+            return 600
+
+        def __getitem__(self, index):
+            return {"x": torch.randn(5) + np.random.rand(), "y": index % 3}
+
+    class Dropping(Mlp):
+        def compute_loss(self, batch):
+            dropped = {**batch, "x": nn.functional.dropout(batch["x"])}
+            return {"loss": super().compute_loss(dropped), "x": batch["x"].mean()}
+
+    run = partial(fit, Dropping, Augmenting(), shuffle=True, batch_size=100, micro_batch_size=50)
+    interrupted(run, 8, name="run", workers=2)
+    assert_same_run(run(name="run"), calm := run(), Dropping)
+    assert len(set(curve(calm, "train/x_epoch"))) == 2
+
+
+@pytest.mark.parametrize("form", ["plain", "selected", "transformed"])
+def test_a_hugging_face_data_set_matches_a_plain_loop(fit, form):
+    whole = datasets.Dataset(table(60))
+    forms = {
+        "plain": datasets.Dataset(table(60)[::-1][:50]).with_format("torch"),
+        "selected": whole.select(range(59, 9, -1)),
+        "transformed": whole.select(range(59, 9, -1)).with_transform(lambda rows: {**rows, "y": rows["y"]}),
+    }
+    result = fit(Mlp, forms[form], datasets.DatasetDict(held=whole), workers=2)
+    assert_matches_plain(result, Mlp, plain_loop(Mlp, table(60)[::-1][:50]))
+    assert "valid/held/loss" in result.metrics
+
+
+def test_hugging_face_images_are_decoded(fit, tmp_path):
+    rows = write_images(tmp_path)
+    files = [str(tmp_path / path) for path in rows["path"].to_pylist()]
+    stored = datasets.Dataset.from_dict({"image": files, "label": rows["label"].to_pylist()})
+    result = fit(Seeing, stored.cast_column("image", datasets.Image()))
+    assert curve(result, "train/loss") == pytest.approx(curve(fit(Seeing, rows), "train/loss"))
+
+
+class Failing(Dataset):
+    def __len__(self):
+        return 50
+
+    def __getitem__(self, index):
+        return 1 / (index - 40)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (lambda: DataLoader(Failing()), r"Pass its \.dataset"),
+        (lambda: datasets.Dataset(table()).to_iterable_dataset(), "no place to resume from"),
+        (lambda: datasets.DatasetDict(train=datasets.Dataset(table())), r"has the splits \['train'\]"),
+        (Failing, r"(?s)raised for item 40.*in __getitem__.*ZeroDivisionError"),
+        (lambda: [{"x": 1}, {"y": 1}], r"Item 1 of the data set has \['y'\]"),
+        (lambda: [{"x": object()}], "'x' of the data set's items can't become a column"),
+    ],
+)
+def test_a_data_set_that_cannot_serve_says_why(fit, data, message):
+    with pytest.raises(rt.DataError, match=message):
+        fit(Mlp, data())
