@@ -63,6 +63,7 @@ def on_ray(trial: Callable[..., Any], *args: Any) -> Any:
         "local", num_cpus=4, object_store_memory=STORE_BYTES, include_dashboard=False, logging_level="error"
     )
     ray.data.DataContext.get_current().enable_progress_bars = False
+    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # here it has another name than __main__
     try:
         with contextlib.redirect_stdout(io.StringIO()), feeds.quiet_ray_data():
             return trial(*args)
@@ -194,7 +195,9 @@ def main(fashion: Path = Path("~/.raytrainer/data/fashion-mnist")) -> None:
 
         files = write_files(Path(scratch), 10 * FILES_IN_STORE)
         print(
-            "\n| Data | Times the store | Seconds | Driver MiB | Worker MiB | Reader MiB |\n|---|---|---|---|---|---|"
+            "\n| Data | Times the store | Seconds | Driver MiB | Worker MiB | Reader MiB |",
+            "|---" * 6 + "|",
+            sep="\n",
         )
         for name, lazy in {"Parquet files": False, "Lazy data set": True}.items():
             for times in (1, 10):

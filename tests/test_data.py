@@ -15,6 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raytrainer as rt
+from raytrainer._data import gather
+from raytrainer._data.columns import to_numpy
 from raytrainer._data.feed import LocalBlock, View
 from raytrainer._data.fingerprint import fingerprint, leading
 from raytrainer._data.loader import Loader
@@ -164,3 +166,22 @@ def test_nested_batches_move_and_everything_else_passes_through():
     )
     assert all(tensor.is_meta for tensor in (moved["a"][0], moved["a"][1][0], moved["b"].x, moved["c"].left))
     assert batch["a"][0] is one
+
+
+def test_blocks_that_disagree_on_their_columns_are_refused():
+    view = View(Order(2), (LocalBlock(pa.table({"a": [1]})), LocalBlock(pa.table({"b": [1]}))), 2)
+    with pytest.raises(rt.DataError, match=r"the columns \['a'\], and others \['b'\]"):
+        next(Loader().read(view, [range(2)], lambda: None))
+
+
+@pytest.mark.parametrize("least_chunk_bytes", [0, 1 << 20])
+def test_rows_from_several_blocks_and_chunks_convert_as_they_would_alone(monkeypatch, least_chunk_bytes):
+    monkeypatch.setattr(gather, "_LEAST_CHUNK_BYTES", least_chunk_bytes)
+    data = pa.concat_tables([VARIED[:1], VARIED[1:], VARIED[:0], VARIED[2:], VARIED[:3]])
+    view = View(Order(9, 9), (LocalBlock(data[:5]), LocalBlock(data[5:])), 9)
+    spans = [range(2), range(2, 3), range(4, 9)]
+    for span, found in zip(spans, Loader().read(view, spans, lambda: None), strict=True):
+        rows = data.take(view.order.rows_at(span))
+        assert repr(found) == repr(
+            {name: to_numpy(rows[name].combine_chunks()) for name in rows.column_names}
+        )

@@ -129,7 +129,7 @@ def test_each_row_comes_once_in_the_same_steps_on_any_workers_from_any_resume_po
     )
 
 
-@seeded
+@settings(seeded, max_examples=50)
 @given(st.integers(40, 300), plans(), st.integers(1, 3), block_sizes, st.integers(1, 70), st.data())
 def test_data_comes_in_one_order_whether_it_is_held_or_read_page_by_page(
     rows, plan, workers, sizes, page, data

@@ -64,17 +64,40 @@ class _Sent:
 
 
 class _ReaderActor:
-    def __init__(self, sent: _Sent) -> None:
-        self._sent = sent
-        self._reader: Reader | None = None
+    """It starts empty, so that Ray can restart it anywhere."""
 
-    def read(self, order: Order, positions: range) -> pa.Table:
-        self._reader = self._reader or Reader(self._sent.open())  # not in __init__, which Ray would retry
+    _reader: Reader | None = None
+
+    def read(self, sent: _Sent, order: Order, positions: range) -> pa.Table:
+        self._reader = self._reader or Reader(sent.open())
         return self._reader.read(order, positions)
 
 
 _OPTIONS: dict[str, Any] = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": _READER_RESTARTS}
 _RemoteReader: Any = ray.remote(**_OPTIONS)(_ReaderActor)
+
+
+class _Readers:
+    """They take turns. They reserve no CPU, so that they never wait for one."""
+
+    def __init__(self, catalog: Catalog, node_ids: Sequence[str]) -> None:
+        self._sent = _Sent.of(catalog)
+        places = [NodeAffinitySchedulingStrategy(node, soft=True) for node in node_ids]
+        self._actors = [_RemoteReader.options(scheduling_strategy=place).remote() for place in places]
+        self._turns = itertools.cycle(self._actors)
+        self._unanswered: list[Any] = []
+
+    def ask(self, order: Order, positions: range) -> Block:
+        ref = next(self._turns).read.remote(self._sent, order, positions)
+        refs = [*self._unanswered, ref]
+        self._unanswered = ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[1]
+        return RayBlock(ref, len(positions))
+
+    def close(self) -> None:
+        for ref in self._unanswered:  # or Ray would announce that it retries them
+            ray.cancel(ref)
+        for actor in self._actors:
+            ray.kill(actor)
 
 
 class RayHost:
@@ -109,21 +132,12 @@ class RayHost:
             return feeds.blocks_of(dataset, self._idle)
 
     def start_readers(self, catalog: Catalog) -> tuple[Ask, int]:
-        """They reserve no CPU, so that they never wait for one, and start on the nodes that have most."""
+        """On the nodes that have the most CPUs. Lanes need one reader, since a window mixes them all."""
         count = min(_MOST_READERS, max(1, self._cpus // 2)) if isinstance(catalog, RowCatalog) else 1
-        sent, nodes = (
-            _Sent.of(catalog),
-            sorted(self._nodes, key=lambda node: -node["Resources"].get("CPU", 0)),
-        )
-        readers = []
-        for node in itertools.islice(itertools.cycle(nodes), count):
-            near = NodeAffinitySchedulingStrategy(node["NodeID"], soft=True)
-            readers.append(_RemoteReader.options(scheduling_strategy=near).remote(sent))
-            self._stack.callback(ray.kill, readers[-1])
-        turns = itertools.cycle(readers)
-        return lambda order, positions: RayBlock(
-            next(turns).read.remote(order, positions), len(positions)
-        ), count
+        nodes = sorted(self._nodes, key=lambda node: -node["Resources"].get("CPU", 0))
+        readers = _Readers(catalog, [nodes[turn % len(nodes)]["NodeID"] for turn in range(count)])
+        self._stack.callback(readers.close)
+        return readers.ask, count
 
 
 def _inspect(function: Callable[[Catalog, Plan], T], sent: _Sent, plan: Plan) -> T:

@@ -34,7 +34,18 @@ class Placement:
     threads: int
     leaves_cpu: bool
     """Whether Ray Data still finds a CPU once all workers run."""
+    spares_cpu: bool = False
+    """Whether the workers must leave Ray Data one throughout, since no autoscaler would bring it."""
     where: Literal["anywhere", "beside the caller", "in the caller's reserve"] = "anywhere"
+
+    def wanted(self, cpus: float) -> int:
+        """How many workers to ask for while the cluster has this many CPUs."""
+        each = self.resources["CPU"]
+        return (
+            max(self.least, min(self.most, int((cpus - 1) / each + 1e-9)))
+            if self.spares_cpu and each
+            else self.most
+        )
 
 
 def place(cluster: Cluster, capacity: Capacity, *, streams: bool) -> Placement:
@@ -105,16 +116,14 @@ def _place_on_cluster(cluster: Cluster, capacity: Capacity, streams: bool) -> Pl
     if capacity.own_cores is not None:
         _check_fits(least, resources, capacity.resources, "this machine", "set RAY_ADDRESS to use a cluster")
     leaves_cpu = not fixed or cpus - most * resources["CPU"] >= 1
-    if streams and not leaves_cpu and resources["CPU"] and cpus >= least * resources["CPU"]:
-        most = min(most, int((cpus - 1) // resources["CPU"]))
-        if most < least:
-            raise ClusterError(
-                f"{least} workers would hold all {cpus:g} CPUs of the cluster, and the lazy data set needs one. "
-                "Ask for fewer workers, lower Cluster(resources={'CPU': ...}), or pass dataset.materialize()."
-            )
+    if streams and fixed and resources["CPU"] and 0 <= cpus - least * resources["CPU"] < 1 - 1e-9:
+        raise ClusterError(
+            f"{least} workers would hold all {cpus:g} CPUs of the cluster, and the lazy data set needs one. "
+            "Ask for fewer workers, lower Cluster(resources={'CPU': ...}), or pass dataset.materialize()."
+        )
     share_of_cores = 1 if "CPU" in cluster.resources else (capacity.own_cores or 1) // most
     threads = max(1, int(resources["CPU"]), share_of_cores)
-    return Placement(least, most, device, resources, threads, leaves_cpu)
+    return Placement(least, most, device, resources, threads, leaves_cpu, spares_cpu=streams and fixed)
 
 
 def _choose_device(cluster: Cluster, capacity: Capacity) -> str:

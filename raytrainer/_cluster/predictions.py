@@ -34,7 +34,9 @@ def predictions(source: Tables | Catalog | RayDataset, recipe: Recipe, kept: Seq
         batch_format="pyarrow",
         # Still one call at a time, but on the task's own thread, which alone knows the block's number.
         compute=ray.data.ActorPoolStrategy(
-            min_size=placement.least, max_size=placement.most, enable_true_multi_threading=True
+            min_size=placement.least,
+            max_size=placement.wanted(ray.cluster_resources().get("CPU", 0)),
+            enable_true_multi_threading=True,
         ),
         **runtime.resource_options(placement),
     )

@@ -13,7 +13,7 @@ import ray._private.services
 import ray._private.state
 import ray._private.worker
 
-_LOSS_NOTICE = re.compile("A worker died or was killed|has been marked dead")
+_LOSS_NOTICE = re.compile("A worker died or was killed|has been marked dead|Task _ReaderActor.read failed")
 
 
 def draining_nodes() -> set[str]:

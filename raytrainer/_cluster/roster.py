@@ -47,6 +47,7 @@ class Roster:
         self._recipe, self._placement, self._cluster = recipe, recipe.placement, cluster
         self._drains_checked = 0.0
         self._failed_starts = 0
+        self._wanted = self._count_wanted()
         self._recruit()
 
     @property
@@ -70,7 +71,10 @@ class Roster:
         for member in lost:
             self._failed_starts += member.starting is not None
             member.kill()
-        self._check_drains()
+        self._check_nodes()
+        for member in self._surplus():
+            lost[member] = f"{member} was ended, to leave the lazy data set a CPU on the smaller cluster"
+            member.kill()
         self._recruit()
         return lost
 
@@ -108,7 +112,7 @@ class Roster:
                 "raytrainer and the task's packages, and memory enough to build the task."
             )
         self.members = [member for member in self.members if not member.gone]
-        for _ in range(self._placement.most - sum(not member.leaving for member in self.members)):
+        for _ in range(self._wanted - sum(not member.leaving for member in self.members)):
             actor = RemoteWorker.options(**runtime.actor_options(self._placement)).remote()
             self.members.append(Member(actor, starting=actor.start.remote(self._recipe)))
 
@@ -133,9 +137,19 @@ class Roster:
             if silence > limit:
                 raise MemberLostError(f"{member} sent no heartbeat for {limit:g} s")
 
-    def _check_drains(self) -> None:
+    def _count_wanted(self) -> int:
+        return self._placement.wanted(
+            ray.cluster_resources().get("CPU", 0) if self._placement.spares_cpu else 0
+        )
+
+    def _surplus(self) -> list[Member]:
+        """The youngest. They can't be asked to leave between steps: the step is waiting for data."""
+        return [member for member in self.members if not member.leaving and not member.gone][self._wanted :]
+
+    def _check_nodes(self) -> None:
         if self.time.now - self._drains_checked >= _DRAIN_CHECK_SECONDS:
             self._drains_checked, draining = self.time.now, ray_internals.draining_nodes()
+            self._wanted = self._count_wanted()
             for member in self.members:
                 member.leaving |= member.place is not None and member.place.node in draining
 

@@ -1,8 +1,11 @@
 """Sets work up on Ray: the workers and the data start side by side, and none outlives the call."""
 
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TypeVar
+
+import ray
 
 from raytrainer._cluster import feeds, ray_internals, runtime
 from raytrainer._cluster.catalogs import RayHost
@@ -12,8 +15,9 @@ from raytrainer._cluster.recipe import Recipe
 from raytrainer._cluster.roster import Roster
 from raytrainer._data.feed import Feed, IndexedFeed, check_not_empty
 from raytrainer._data.opening import open_for_training, open_in_order
-from raytrainer._data.sources import RayDataset, Source
+from raytrainer._data.sources import RayDataset, Source, Tables
 from raytrainer._driver.reminder import awaiting_data
+from raytrainer._errors import ClusterError
 from raytrainer._settings import Cluster, Plan
 
 T = TypeVar("T")
@@ -42,7 +46,7 @@ class RaySite:
 
     def open_in_order(self, source: Source, label: str, idle: Idle) -> IndexedFeed:
         if not isinstance(source, RayDataset):
-            return open_in_order(source, self._plan, self._host(idle), label)
+            return open_in_order(source, self._plan, self._host(source, idle), label)
         self._stack.enter_context(feeds.quiet_ray_data())
         feed = feeds.read_once(source.dataset, self._plan, awaiting_data(idle))
         check_not_empty(feed.rows, label)
@@ -50,14 +54,25 @@ class RaySite:
 
     def open_for_training(self, source: Source, idle: Idle) -> Feed:
         if not isinstance(source, RayDataset):
-            return open_for_training(source, self._plan, self._host(idle))
+            return open_for_training(source, self._plan, self._host(source, idle))
         self._stack.enter_context(feeds.quiet_ray_data())
         feed = feeds.open_dataset(source.dataset, self._plan, awaiting_data(idle))
         self._stack.callback(feed.close)
         return feed
 
-    def _host(self, idle: Idle) -> RayHost:
-        return RayHost(self._stack, awaiting_data(idle), runtime.usable_cores() if self._own else None)
+    def _host(self, source: Source, idle: Idle) -> RayHost:
+        idle, deadline = awaiting_data(idle), time.monotonic() + self._cluster.wait_timeout
+        # A head without CPUs is no place to read data, so wait for a node that the workers need anyway.
+        nodes_will_come = self._cluster.workers != 0 and self._cluster.resources.get("CPU", 1) > 0
+        while nodes_will_come and not isinstance(source, Tables) and not ray.cluster_resources().get("CPU"):
+            if time.monotonic() > deadline:
+                raise ClusterError(
+                    f"Gave up after {self._cluster.wait_timeout:g} s: the cluster has no node with a CPU. Add one or "
+                    "raise Cluster.wait_timeout, then run the same command again."
+                )
+            idle()
+            time.sleep(0.1)
+        return RayHost(self._stack, idle, runtime.usable_cores() if self._own else None)
 
     def _start_crew(self, recipe: Recipe, make_crew: MakeCrew | None) -> RayCrew:
         roster = Roster(recipe, self._cluster)

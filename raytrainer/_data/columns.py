@@ -22,6 +22,24 @@ def to_numpy(column: pa.Array) -> np.ndarray:
     return np.array(column.to_numpy(zero_copy_only=False))
 
 
+def as_dense(column: pa.Array) -> np.ndarray | None:
+    """What `to_numpy` gives, but read-only and uncopied, if all rows are numbers in one shape."""
+    kind = column.type
+    if column.null_count or not len(column):
+        return None
+    if isinstance(column, pa.FixedShapeTensorArray):
+        return column.to_numpy_ndarray() if _is_uncopied(kind.value_type) else None
+    if isinstance(column, pa.ExtensionArray):  # Ray Data's tensors
+        shape = getattr(kind, "shape", [None])
+        values = as_dense(column.storage) if None not in shape else None
+        return None if values is None else values.reshape(len(column), *shape)
+    if not is_list(kind):
+        return column.to_numpy() if _is_uncopied(kind) else None
+    lengths = pc.min_max(pc.list_value_length(column)).as_py()
+    values = as_dense(column.flatten()) if lengths["min"] == lengths["max"] else None
+    return None if values is None else values.reshape(len(column), lengths["min"], *values.shape[1:])
+
+
 def to_arrow(rows: np.ndarray | Sequence[Any]) -> pa.Array:
     """Further dimensions become nested lists, so that a column's type doesn't depend on a batch's padding."""
     if isinstance(rows, np.ndarray) and rows.ndim > 1:
@@ -42,6 +60,10 @@ def join(pieces: Sequence[pa.Array]) -> np.ndarray:
 
 def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def _is_uncopied(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind)
 
 
 def _as_lists(items: pa.Array, lengths: Sequence[int]) -> pa.Array:

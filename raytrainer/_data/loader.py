@@ -5,14 +5,13 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator
-from itertools import accumulate, islice, pairwise
+from itertools import islice
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from raytrainer._data import columns
 from raytrainer._data.feed import Block, View
+from raytrainer._data.gather import Loaded, gather
 
 Columns = dict[str, np.ndarray]
 
@@ -29,7 +28,7 @@ class Loader:
     """One for each data set. It keeps the blocks that it has used, up to a bound."""
 
     def __init__(self) -> None:
-        self._held: OrderedDict[str, pa.RecordBatch] = OrderedDict()
+        self._held: OrderedDict[str, Loaded] = OrderedDict()
         self._held_bytes = 0
         self._lock = threading.Lock()
 
@@ -66,51 +65,34 @@ class Loader:
         """Fetch blocks up to the bound, so that they are at hand if their node is lost."""
         for block in view.blocks[:1] if view.passing else view.blocks:
             if self._held_bytes < HELD_BYTES // 2:
-                self._load(block, view).take([0])  # Arrow's first call imports for seconds
+                self._load(block, view).chunks[0].batch.take([0])  # Arrow's first call imports for seconds
 
     def _gathers(self, view: View, spans: Iterator[range]) -> Iterator[list[Columns]]:
         starts = np.cumsum([view.first_row, *(block.rows for block in view.blocks)])
         count = 1
         while group := list(islice(spans, count)):
-            gathered = self._gather(view, starts, [view.order.rows_at(span) for span in group])
+            first, last = min(span.start for span in group), max(span.stop for span in group)
+            around = view.order.rows_at(range(first, last))
+            rows = np.concatenate([around[span.start - first : span.stop - first] for span in group])
+            homes = np.unique(np.searchsorted(starts, rows, side="right") - 1)
+            blocks = {starts[home]: self._load(view.blocks[home], view) for home in homes}
+            gathered = gather(blocks, rows, list(map(len, group)))
             yield gathered
             size = sum(map(_approximate_bytes, gathered[0].values()))
             count = max(1, min(2 * count, _MOST_PER_GATHER, _GATHER_BYTES // max(1, size)))
 
-    def _gather(self, view: View, starts: np.ndarray, wanted: list[np.ndarray]) -> list[Columns]:
-        """Each micro-batch is converted by itself, so its types don't depend on its neighbours."""
-        rows = np.concatenate(wanted)
-        homes = np.searchsorted(starts, rows, side="right") - 1
-        by_home = np.argsort(homes, kind="stable")
-        pieces = []
-        for picks in np.split(by_home, np.flatnonzero(np.diff(homes[by_home])) + 1):
-            home = homes[picks[0]]
-            pieces.append(self._load(view.blocks[home], view).take(rows[picks] - starts[home]))
-        back = np.argsort(by_home)
-        if any(piece.schema != pieces[0].schema for piece in pieces):
-            if len(wanted) > 1:
-                return [self._gather(view, starts, [each])[0] for each in wanted]
-            names = pieces[0].schema.names
-            return [{name: columns.join([piece[name] for piece in pieces])[back] for name in names}]
-        table = pa.concat_batches(pieces).take(back) if len(pieces) > 1 else pieces[0]
-        named = list(zip(table.schema.names, table.columns, strict=True))
-        return [
-            {name: columns.to_numpy(column.slice(start, stop - start)) for name, column in named}
-            for start, stop in pairwise(accumulate(map(len, wanted), initial=0))
-        ]
-
-    def _load(self, block: Block, view: View) -> pa.RecordBatch:
+    def _load(self, block: Block, view: View) -> Loaded:
         with self._lock:
             if block.key in self._held:
                 self._held.move_to_end(block.key)
                 return self._held[block.key]
-        (batch,) = block.load().combine_chunks().to_batches()
+        loaded, most = Loaded(block.load()), _PASSING_BYTES if view.passing else HELD_BYTES
         with self._lock:
-            if self._held.setdefault(block.key, batch) is batch:
-                self._held_bytes += batch.nbytes
-            while self._held_bytes > (_PASSING_BYTES if view.passing else HELD_BYTES) and len(self._held) > 1:
+            if self._held.setdefault(block.key, loaded) is loaded:
+                self._held_bytes += loaded.nbytes
+            while self._held_bytes > most and len(self._held) > 1:
                 self._held_bytes -= self._held.popitem(last=False)[1].nbytes
-        return batch
+        return loaded
 
     def _keep_only(self, keys: set[str]) -> None:
         with self._lock:

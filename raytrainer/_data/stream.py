@@ -4,6 +4,7 @@ import json
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any, Protocol
 
 import xxhash
@@ -158,6 +159,8 @@ class StreamedFeed:
                 self._unclaimed = _Pass(self._execute(), self._ahead)
         else:
             stop = position + (min(self._window_start(seen), seen - batch) - position) // batch * batch
+        wanted = range(self._window_start(position), min(seen, self._window_start(stop - 1) + self._mixed))
+        blocks, first_row = _holding(wanted, blocks, first_row)
         return View(Order.of(plan, epoch, seen, self.window), blocks, stop, ended, first_row)
 
     def close(self) -> None:
@@ -190,3 +193,12 @@ class StreamedFeed:
             self._current = self._unclaimed or _Pass(self._execute(), self._ahead)
             self._epoch, self._unclaimed = epoch, None
         return self._current
+
+
+def _holding(rows: range, blocks: Sequence[Block], first_row: int) -> tuple[tuple[Block, ...], int]:
+    """Only the blocks that have some of these rows, so that workers hold no others."""
+    placed = zip(accumulate((block.rows for block in blocks), initial=first_row), blocks, strict=False)
+    kept = [
+        (start, block) for start, block in placed if start < rows.stop and rows.start < start + block.rows
+    ]
+    return tuple(block for _, block in kept), kept[0][0] if kept else first_row

@@ -9,11 +9,13 @@ from functools import partial
 import psutil
 import pyarrow.parquet as pq
 import pytest
+import ray.data
 import torch
 
 import raytrainer as rt
 from raytrainer import _storage
-from raytrainer._cluster import stall
+from raytrainer._cluster import catalogs, runtime, stall
+from raytrainer._data import opening
 from support.nodes import Director, Nodes, Unhurried
 from support.plain import assert_same_run
 from support.pool import split_settings
@@ -37,7 +39,7 @@ def play(tmp_path, monkeypatch):
 
     def play(script, *, task=Unhurried, train=TRAIN, **cluster):
         def fit(data, callbacks=(), **settings):
-            settings |= {"bitwise": True, "shuffle": True, "epochs": 3, "log_every": 7}
+            settings |= {"bitwise": True, "shuffle": True, "epochs": 3, "steps": 600, "log_every": 7}
             callbacks = [*callbacks, rt.EarlyStopping(patience=2)]
             settings = split_settings(tmp_path / "runs", settings)
             return rt.fit(partial(task, tmp_path), data, VALID, callbacks=callbacks, **settings)
@@ -231,3 +233,37 @@ def test_a_full_disk_ends_the_run_and_a_damaged_checkpoint_is_passed_over(
     (newest / "part-00000.safetensors").write_bytes(content)
     assert_same_run(fit(workers=2, name="run", optimize="main"), fit(), task, tolerance=0)
     assert f"Passing over the checkpoint {newest.name}" in caplog.text
+
+
+@pytest.mark.parametrize("source", ["files", "lazy"])
+def test_streaming_data_outlives_the_node_that_reads_it(nodes, play, tmp_path, monkeypatch, source):
+    nodes.add(cpus=2), nodes.add(cpus=2)
+    pq.write_table(TRAIN, tmp_path / "train.parquet")
+    monkeypatch.setattr(catalogs.RayHost, "room", 0)
+    monkeypatch.setattr(opening, "_MOST_PAGE_ROWS", 24)
+
+    def noting_its_process(rows):
+        (tmp_path / "map").write_text(str(os.getpid()))
+        return rows
+
+    def reader():
+        if source == "lazy":
+            return nodes.holding(psutil.Process(int((tmp_path / "map").read_text())))
+        everyone = psutil.Process().children(recursive=True)
+        return nodes.holding(
+            next(p for p in everyone if is_running(p) and p.name().startswith("ray::_Reader"))
+        )
+
+    def script(run):
+        yield run.steps()
+        assert reader() is not nodes.head
+        reader().kill()
+        yield run.steps(30)
+
+    with runtime.connected(rt.Cluster()):
+        train = tmp_path / "train.parquet"
+        if source == "lazy":
+            train = ray.data.read_parquet(train, override_num_blocks=1).map_batches(
+                noting_its_process, batch_format="pyarrow", batch_size=None
+            )
+        play(script, train=train, workers=(1, 2))

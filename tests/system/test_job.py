@@ -80,12 +80,3 @@ def test_a_signal_while_ray_starts_leaves_nothing_behind(job):
         wait_until(lambda: any(process.name() == "raylet" for process in starting.family()), "Ray to start")
         starting.process.send_signal(signal.SIGINT)
         assert status_of(starting) == 75
-
-
-def test_the_readmes_job_runs_as_it_is_printed(tmp_path):
-    (tmp_path / "job.py").write_text(
-        re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    )
-    with Child([sys.executable, tmp_path / "job.py", "--run.no-track"], tmp_path / "output") as readme:
-        assert status_of(readme) == 0
-    assert readme.output.endswith("slope 3.0\n")

@@ -1,0 +1,25 @@
+"""The code in the README and the docs runs as it is printed: each page's blocks in turn, as one script."""
+
+import os
+import re
+import sys
+
+import pytest
+
+from support.processes import ROOT, Child
+
+CODE = {
+    page.name: "\n".join(blocks)
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("page", CODE)
+def test_a_pages_code_runs(page, tmp_path):
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    (tmp_path / "job.py").write_text(CODE[page])
+    env = os.environ | {"HOME": str(tmp_path)}
+    with Child([sys.executable, "job.py"], tmp_path / "output", cwd=tmp_path, env=env) as script:
+        assert script.process.wait(240) == 0, script.output
+    assert page != "README.md" or script.output.endswith("slope 3.0\n")
