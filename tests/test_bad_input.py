@@ -194,7 +194,8 @@ def test_auto_asks_on_an_autoscaling_cluster_that_has_no_gpu_node_yet():
 
 def test_a_lazy_data_set_is_left_a_cpu_or_the_run_explains_itself():
     assert placed({"CPU": 2}, streams=True, workers=2).resources == {"CPU": 0.5}
-    assert placed({"CPU": 4}, streams=True, capacity={"nodes": 2}, workers=(2, 8)).most == 3
+    elastic = placed({"CPU": 4}, streams=True, capacity={"nodes": 2}, workers=(2, 8))
+    assert [elastic.wanted(cpus) for cpus in (0, 4, 6, 20)] == [2, 3, 5, 8]
     with pytest.raises(rt.ClusterError, match="the lazy data set needs one"):
         placed({"CPU": 2}, streams=True, capacity={"nodes": 2}, workers=2)
 

@@ -15,9 +15,8 @@ from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raytrainer._cluster import feeds, ray_internals
+from raytrainer._cluster import feeds, ray_internals, runtime
 from raytrainer._cluster.feeds import RayBlock
 from raytrainer._data.catalog import Catalog, RowCatalog
 from raytrainer._data.feed import Block
@@ -82,8 +81,7 @@ class _Readers:
 
     def __init__(self, catalog: Catalog, node_ids: Sequence[str]) -> None:
         self._sent = _Sent.of(catalog)
-        places = [NodeAffinitySchedulingStrategy(node, soft=True) for node in node_ids]
-        self._actors = [_RemoteReader.options(scheduling_strategy=place).remote() for place in places]
+        self._actors = [_RemoteReader.options(**runtime.preferring(node)).remote() for node in node_ids]
         self._turns = itertools.cycle(self._actors)
         self._unanswered: list[Any] = []
 

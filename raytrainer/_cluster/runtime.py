@@ -67,9 +67,13 @@ def actor_options(placement: Placement) -> dict[str, Any]:
     if placement.where == "anywhere":  # or a placement group that the caller is in would capture them
         options["scheduling_strategy"] = "DEFAULT"
     elif placement.where == "beside the caller":
-        here = ray.get_runtime_context().get_node_id()
-        options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(here, soft=True)
+        options = preferring(ray.get_runtime_context().get_node_id()) | options
     return options
+
+
+def preferring(node_id: str) -> dict[str, Any]:
+    """Ray puts an actor that asks for nothing at all on a random node, whatever it prefers."""
+    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=True), "memory": 1}
 
 
 def _start(cluster: Cluster, stack: ExitStack) -> bool:
