@@ -10,8 +10,8 @@ import pyarrow as pa
 from raytrainer._checkpoint.trained import Trained
 from raytrainer._data.feed import IndexedFeed, check_not_empty
 from raytrainer._data.files import Listed
-from raytrainer._data.opening import ThisProcess, open_in_order
-from raytrainer._data.sources import RayDataset, Source, columns_of, resolve
+from raytrainer._data.opening import LocalSite
+from raytrainer._data.sources import RayDataset, Source, columns_of, read_like, resolve
 from raytrainer._doors import as_cluster, opened
 from raytrainer._driver.blame import blaming
 from raytrainer._driver.crew import Crew, LocalCrew
@@ -60,10 +60,8 @@ def evaluate(
     """Score a checkpoint on `data`, as validation would. Unset arguments come from the checkpoint."""
     check_make_task(make_task, check_is_task)
     cluster, trained = as_cluster(cluster), _read(checkpoint)
-    plan, source = (
-        trained.plan(micro_batch_size, precision),
-        resolve(data, "evaluation", None, trained.classes),
-    )
+    plan = trained.plan(micro_batch_size, precision)
+    source = read_like(resolve(data, "evaluation"), trained.data)
     crew: Crew
     with ExitStack() as stack:
         if cluster.workers == 0:
@@ -107,10 +105,8 @@ def predict(
     check_make_task(make_task, check_predicts)
     kept = _names(keep_columns)
     cluster, trained = as_cluster(cluster), _read(checkpoint)
-    plan, source = (
-        trained.plan(micro_batch_size, precision),
-        resolve(data, "prediction", None, trained.classes),
-    )
+    plan = trained.plan(micro_batch_size, precision)
+    source = read_like(resolve(data, "prediction"), trained.data)
     check_kept(kept, columns_of(source) or kept)
     own = runtime.connect_for_good(cluster)
     with ExitStack() as stack:
@@ -135,7 +131,7 @@ def _read(checkpoint: Any) -> Trained:
 
 def _open_here(source: Source, label: str, stack: ExitStack, plan: Plan, cluster: Cluster) -> IndexedFeed:
     if not isinstance(source, RayDataset):
-        return open_in_order(source, plan, ThisProcess(stack), label)
+        return LocalSite(stack, plan).open_in_order(source, label, lambda: None)
     from raytrainer._cluster.site import RaySite
 
     return RaySite(stack, plan, cluster).open_in_order(source, label, lambda: None)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from raytrainer._checkpoint.store import RunStore, SupersededError
 from raytrainer._data.feed import Feed, IndexedFeed
-from raytrainer._data.opening import ThisProcess, open_for_training, open_in_order
-from raytrainer._data.sources import RayDataset, classes_of, resolve
+from raytrainer._data.opening import LocalSite
+from raytrainer._data.sources import RayDataset, read_like, resolve
 from raytrainer._driver.callbacks import Callback, Callbacks
 from raytrainer._driver.crew import Crew, LocalCrew
 from raytrainer._driver.loop import Driver
@@ -55,10 +55,7 @@ class Job:
         self.make_task, self.plan, self.cluster, self.run = make_task, plan, cluster, run
         self.callbacks = Callbacks(callbacks)
         self.train = resolve(train, "training", plan)
-        self.valid = {
-            prefix: resolve(data, "validation", classes=classes_of(self.train))
-            for prefix, data in validation_sets(valid).items()
-        }
+        self.valid = {prefix: resolve(data, "validation") for prefix, data in validation_sets(valid).items()}
 
     def folder(self) -> Location:
         """Without `Run.name`, a new one each time."""
@@ -93,19 +90,14 @@ class Job:
             return session.end("finished", reason)
 
     def _start_here(self, stack: ExitStack, session: Session) -> Parts:
-        plan, train, device = self.plan, self.train, choose_device(self.cluster.device)
+        device = choose_device(self.cluster.device)
         stack.enter_context(borrowed_process(device))
         crew = LocalCrew(
-            Worker(self.make_task, plan, device, sharded=self.cluster.optimize == "sharded"), str(device)
+            Worker(self.make_task, self.plan, device, sharded=self.cluster.optimize == "sharded"), str(device)
         )
-        local = {
-            prefix: source for prefix, source in self.valid.items() if not isinstance(source, RayDataset)
-        }
-        if isinstance(train, RayDataset) or len(local) < len(self.valid):
-            return crew, *self._open_feeds(self._connect(stack, session), crew.watch)
-        host = ThisProcess(stack)
-        valid = {prefix: open_in_order(source, plan, host, "validation") for prefix, source in local.items()}
-        return crew, open_for_training(train, plan, host), valid
+        on_ray = any(isinstance(source, RayDataset) for source in [self.train, *self.valid.values()])
+        site = self._connect(stack, session) if on_ray else LocalSite(stack, self.plan)
+        return crew, *self._open_feeds(site, crew.watch)
 
     def _start_on_ray(self, stack: ExitStack, session: Session, make_crew: "MakeCrew | None") -> Parts:
         from raytrainer._cluster.recipe import Recipe, pickle_task
@@ -128,11 +120,15 @@ class Job:
         session.signals.install()
         return site
 
-    def _open_feeds(self, site: "RaySite", idle: Callable[[], None]) -> tuple[Feed, dict[str, IndexedFeed]]:
-        valid = {
-            prefix: site.open_in_order(source, "validation", idle) for prefix, source in self.valid.items()
+    def _open_feeds(
+        self, site: "RaySite | LocalSite", idle: Callable[[], None]
+    ) -> tuple[Feed, dict[str, IndexedFeed]]:
+        train = site.open_for_training(self.train, idle)
+        known_by = train.fingerprint(awaiting_data(idle))
+        valid = {prefix: read_like(source, known_by) for prefix, source in self.valid.items()}
+        return train, {
+            prefix: site.open_in_order(source, "validation", idle) for prefix, source in valid.items()
         }
-        return site.open_for_training(self.train, idle), valid
 
 
 def _driver(session: Session, crew: Crew, train: Feed, valid: Mapping[str, IndexedFeed]) -> Driver:

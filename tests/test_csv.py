@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import raytrainer as rt
 from raytrainer._data.formats import layout, text
+from support.tasks import Mlp
 
 CLEAN = 'id,name,price,sold\n1,Café,1234.5,true\n2,"two\nlines, ""quoted""",,false\n3,,-0.25,true\n'
 ROWS = pa.table(
@@ -99,6 +100,9 @@ def test_integers_that_turn_to_decimals_after_a_million_rows_stay_numbers(read):
         ("a;b\n1.234;0,5\n", {"a": [1234], "b": [0.5]}),
         ("id,x\n9007199254740993,+1e3\n", {"id": [9007199254740993], "x": [1000.0]}),
         (",x\n0,a\n1,b\n", {"column_1": [0, 1], "x": ["a", "b"]}),
+        ("text\nhello\ntext\n", {"text": ["hello", "text"]}),
+        ("Title\na,b,c\n1,,\n3,,\n", {"a": [1, 3], "b": [None, None], "c": [None, None]}),
+        ("a\n„Gruß“ für Jörg\n".encode("cp1252"), {"a": ["„Gruß“ für Jörg"]}),
         ("word\nsome\n12\nmore\n", {"word": ["some", "12", "more"]}),
     ],
 )
@@ -118,6 +122,19 @@ def test_what_the_file_itself_settles_needs_no_option(read, content, expected):
         ('a,b\n"1,234",x\n', "line 2: 'a' has '1,234'", {"decimal": "."}, {"a": [1234], "b": ["x"]}),
         ("a\n1\n2\nunknown\n", "line 4: 'a' has 'unknown'", {"missing": ["unknown"]}, {"a": [1, 2, None]}),
         ("a\n01\n02\nB3\n", "line 4: 'a' has 'B3'", {"types": {"a": "string"}}, {"a": ["01", "02", "B3"]}),
+        (
+            "a\n1.5\n#REF!\n#REF!\n",
+            "line 3: 'a' has '#REF!'",
+            {"missing": ["#REF!"]},
+            {"a": [1.5, None, None]},
+        ),
+        (
+            f"a\n{2**60 + 1}\nNA\n",
+            "line 2: .* past 53 bits",
+            {"types": {"a": "int64"}},
+            {"a": [2**60 + 1, None]},
+        ),
+        ("tags\na|b\nc|d\n", "line 1: it may be a title", {"delimiter": "\t"}, {"tags": ["a|b", "c|d"]}),
         ("a\n5%\n", "line 2: 'a' has '5%'", {"types": {"a": "string"}}, {"a": ["5%"]}),
         (f"a\n{2**64}\n", "line 2: .* past 64 bits", {"types": {"a": "float64"}}, {"a": [2.0**64]}),
         ("1,x\n2,y\n", "line 1: the number '1'", {"names": ["n", "s"]}, {"n": [1, 2], "s": ["x", "y"]}),
@@ -158,7 +175,9 @@ def test_what_is_ambiguous_names_file_line_and_the_option_that_settles_it(
         ("a,b,c\n1,2,3\n4,5,6\n7,8", {}, "line 4: '7,8' has 2 cells, and there are 3"),
         ("a,b\n1,2\n3,4\n5,6,7\n", {}, "line 4: .* has 3 cells"),
         ("a,a\n1,2\n", {}, "line 1: two columns are named 'a'"),
-        ("a;b\n0.5;x\n0,5;y\n", {}, "line 3: 'a' has '0,5', but its decimal mark is '.'"),
+        ("a;b\n0.5;x\n0,5;y\n", {}, "line 3: 'a' has '0,5', but the file's decimal mark is '.'"),
+        ('w,ids\n1.5,"1,2"\n', {}, "line 2: 'ids' has '1,2'"),
+        ('a,"b\n1,2\n', {}, "line 1: a quote is not closed"),
         ("a\né\n".encode() + b"\xe9\n", {}, "line 3: the bytes are not utf-8"),
         ("a\n1\n\0\0\0\0", {}, "line 3: there is a NUL"),
         (b"PK\x03\x04 a workbook", {}, "holds no text"),
@@ -172,7 +191,28 @@ def test_a_broken_file_is_named(read, content, options, message):
         read(content, **options)
 
 
+def test_a_file_that_cannot_show_its_decimal_mark_takes_that_of_its_like(read):
+    assert read("a;b\n1,5;2\n", "a;b\n1.250;2\n", "a;b\n1,250;2\n")["a"].to_pylist() == [1.5, 1250, 1.25]
+
+
+def test_other_splits_are_read_as_the_training_data_was(fit, tmp_path):
+    seen = []
+
+    class Noting(Mlp):
+        def compute_loss(self, batch):
+            seen.append((batch["x"].dtype, batch["zip"], batch["land"]))
+            return self.net[0].bias.sum()
+
+    (tmp_path / "train.csv").write_text("x,zip,land\n1.5,A1,NA\nNA,B2,US\n")
+    (tmp_path / "valid.csv").write_text("x,zip,land\n1,007,NA\n2,8,US\n")
+    result = fit(Noting, tmp_path / "train.csv", tmp_path / "valid.csv", steps=1)
+    rt.evaluate(Noting, tmp_path / "valid.csv", checkpoint=result.checkpoint, cluster=rt.Cluster(workers=0))
+    assert seen[1:] == [(seen[0][0], ["007", "8"], [None, "US"])] * 2
+
+
 def test_each_guess_is_said_aloud(read, caplog):
+    read('text,label\n"he said,1\nfoo,0\nsize 5",0\n')
+    assert "At line 2 of" in caplog.text
     read(("Sales\n" + CLEAN + "4,Total,1234.25,true\n").encode("cp1252"))
     assert all(said in caplog.text for said in ("passing over 'Sales'", "Windows-1252", "looks like a total"))
 

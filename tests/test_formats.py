@@ -3,6 +3,8 @@
 import gzip
 import json
 import shutil
+import subprocess
+import sys
 from functools import partial
 
 import datasets
@@ -221,3 +223,63 @@ class Failing(Dataset):
 def test_a_data_set_that_cannot_serve_says_why(fit, data, message):
     with pytest.raises(rt.DataError, match=message):
         fit(Mlp, data())
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('null\n{"a": 1}', "line 1: 'null' is no whole JSON object"),
+        (f'{{"a": 1.5}}\n{{"a": {2**53 + 1}}}', "line 2: 'a' has 9007199254740993"),
+        ('{"a": {"0": 1, "1": 2}}', "line 1: this is one JSON document"),
+    ],
+)
+def test_json_that_would_be_misread_is_refused(tmp_path, content, message):
+    (tmp_path / "rows.json").write_text(content)
+    with pytest.raises(rt.DataError, match=message):
+        rt.Files(tmp_path).read()
+
+
+def test_json_files_may_lack_each_others_keys_and_hold_lists_of_nulls(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"a": [null, null]}\n{"a": []}')
+    (tmp_path / "b.jsonl").write_text(' {"b": 1}')
+    assert rt.Files(tmp_path).read().to_pydict() == {"a": [[None, None], [], None], "b": [None, None, 1]}
+
+
+def test_an_arrow_stream_that_ends_between_batches_is_refused(tmp_path):
+    WRITERS["arrows"](FLAT, file := tmp_path / "rows.arrows")
+    file.write_bytes(file.read_bytes()[:-8])
+    with pytest.raises(rt.DataError, match="no end mark"):
+        rt.Files(file).read()
+
+
+def test_an_underscore_hides_sparks_files_with_a_warning_but_no_picture(tmp_path, caplog):
+    (tmp_path / "_temporary").mkdir()
+    pq.write_table(FLAT, tmp_path / "_temporary" / "a.parquet")
+    pq.write_table(FLAT.set_column(0, "text", FLAT["text"].dictionary_encode())[:9], tmp_path / "a.parquet")
+    pq.write_table(FLAT[9:], tmp_path / "b.parquet")
+    assert rt.Files(tmp_path).read().equals(FLAT)
+    assert "_temporary/a.parquet" in caplog.text
+    Image.new("RGB", (1, 1)).save(tmp_path / "_temporary" / "_DSC1.png")
+    assert rt.Files(tmp_path, format="images").read()["label"].to_pylist() == [0]
+
+
+def test_ray_datas_tensors_keep_their_shape_in_a_process_that_has_not_imported_it(tmp_path):
+    from ray.data.extensions import ArrowTensorArray
+
+    pq.write_table(pa.table({"x": ArrowTensorArray.from_numpy(np.zeros((4, 2, 3)))}), tmp_path / "x.parquet")
+    code = "import sys, raytrainer as rt; assert rt.Files(sys.argv[1]).read()['x'].type.shape == (2, 3)"
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+
+
+def test_items_may_nest_arrays_in_dicts_and_lists(fit, tmp_path):
+    seen = []
+
+    class Noting(Mlp):
+        def compute_loss(self, batch):
+            seen.append(batch)
+            return self.net[0].bias.sum()
+
+    fit(Noting, [[[torch.ones(2, 2)] * 2, {"boxes": torch.ones(n, 4)}, tmp_path] for n in range(3)], steps=1)
+    assert seen[0]["item_0"].shape == (3, 2, 2, 2)
+    assert [len(target["boxes"]) for target in seen[0]["item_1"]] == [0, 1, 2]
+    assert seen[0]["item_2"] == [str(tmp_path)] * 3

@@ -11,6 +11,7 @@ import pytest
 import raytrainer as rt
 from raytrainer._data import files, opening, shapes
 from raytrainer._data.formats.columnar import ParquetFile
+from raytrainer._data.sources import resolve
 from support.files import WRITERS, write_images
 from support.plain import assert_same_run, curve, interrupted
 from support.tasks import Mlp, table
@@ -135,3 +136,25 @@ def test_images_sorted_by_class_are_fully_shuffled_held_or_not(fit, tmp_path, st
     stream()
     assert_same_run(run(), held, Labels)
     assert curve(held, "train/label") == pytest.approx([1] * 8, abs=0.4)
+
+
+def test_parquet_is_sized_by_its_values_and_not_by_how_well_they_pack(tmp_path):
+    rows = pa.table({f"flag {n}": np.arange(100_000) % 2 for n in range(10)})
+    pq.write_table(rows, tmp_path / "flags.parquet", row_group_size=30_000)
+    assert resolve(tmp_path, "training").size == pytest.approx(rows.nbytes, rel=0.05)
+
+
+def test_a_store_that_drops_a_connection_costs_no_row(tmp_path, monkeypatch):
+    original, failures = ParquetFile.tables, [OSError("connection reset")] * 2
+
+    def dropping(*args):
+        for number, each in enumerate(original(*args)):
+            if number == 3 and failures:
+                raise failures.pop()
+            yield each
+
+    monkeypatch.setattr(ParquetFile, "tables", dropping)
+    monkeypatch.setattr(files, "_RETRY_DELAYS", (0, 0))
+    monkeypatch.setattr(files.Entry, "is_remote", True)
+    assert rt.Files(write(tmp_path / "data")).read()["id"].to_pylist() == list(range(500))
+    assert not failures

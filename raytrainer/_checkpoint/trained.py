@@ -18,16 +18,14 @@ class Trained:
     """A part that holds the model alone."""
     settings: dict[str, Any]
     """Those of the plan that shape a forward pass."""
-    classes: list[str] | None = None
-    """Where it was trained on folders of images."""
+    data: dict[str, Any] = field(default_factory=dict)
+    """The fingerprint of the training data."""
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
         saved, facts = checkpoint.state(), checkpoint.manifest["facts"]
         weights = serialize(fetch_whole(saved, [MODULE_VERSIONS, *saved.under("model")]))
-        return cls(
-            weights, {name: facts[f"plan.{name}"] for name in _SETTINGS}, facts["data.train"].get("classes")
-        )
+        return cls(weights, {name: facts[f"plan.{name}"] for name in _SETTINGS}, facts["data.train"])
 
     def state(self) -> Parts:
         return Parts.of(self.weights)

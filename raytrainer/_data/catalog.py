@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raytrainer._data.precedent import Precedent
+
 _ROWS_AT_A_TIME, _ROWS_IN_A_CUT = 8, 512
 
 
@@ -20,6 +22,7 @@ class Catalog(ABC):
     """How many places an epoch reads from side by side."""
     streams_in_lanes = True
     """Whether that many cursors are affordable. If not, the data is small, and is read once."""
+    precedent = Precedent()
     repeats = True
     """Whether a row is the same in every epoch, and reading it draws on no random generator."""
 
@@ -33,10 +36,6 @@ class Catalog(ABC):
 
     def identity(self) -> dict[str, Any]:
         """JSON values that tell data apart where it is too large to read for that."""
-        return {}
-
-    def facts(self) -> dict[str, Any]:
-        """JSON values that decide what its rows mean."""
         return {}
 
 

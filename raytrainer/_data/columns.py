@@ -45,8 +45,14 @@ def to_arrow(rows: np.ndarray | Sequence[Any]) -> pa.Array:
     if isinstance(rows, np.ndarray) and rows.ndim > 1:
         count, length = rows.shape[:2]
         return _as_lists(to_arrow(rows.reshape(count * length, *rows.shape[2:])), [length] * count)
-    if len(rows) and isinstance(rows[0], np.ndarray) and all(np.ndim(row) > 1 for row in rows):
+    if len(rows) and all(isinstance(row, np.ndarray) and row.ndim > 1 for row in rows):
         return _as_lists(pa.concat_arrays([to_arrow(row) for row in rows]), [len(row) for row in rows])
+    if len(rows) and all(isinstance(row, dict) and row and row.keys() == rows[0].keys() for row in rows):
+        return pa.StructArray.from_arrays(
+            [to_arrow([row[key] for row in rows]) for key in rows[0]], list(rows[0])
+        )
+    if all(isinstance(row, list) for row in rows) and any(row and _is_compound(row[0]) for row in rows):
+        return _as_lists(to_arrow([item for row in rows for item in row]), [len(row) for row in rows])
     return pa.array(rows)
 
 
@@ -60,6 +66,10 @@ def join(pieces: Sequence[pa.Array]) -> np.ndarray:
 
 def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def _is_compound(value: Any) -> bool:
+    return isinstance(value, np.ndarray | dict | list)
 
 
 def _is_uncopied(kind: pa.DataType) -> bool:

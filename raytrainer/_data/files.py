@@ -2,10 +2,11 @@
 
 import logging
 import re
+import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -18,10 +19,12 @@ from raytrainer._data.catalog import Catalog
 from raytrainer._data.formats.base import DataFile
 from raytrainer._data.formats.columnar import ArrowFile, ParquetFile
 from raytrainer._data.formats.delimited import CsvFile
-from raytrainer._data.formats.text import JsonLinesFile, LinesFile, TextFile
+from raytrainer._data.formats.jsonl import JsonLinesFile
+from raytrainer._data.formats.text import LinesFile, TextFile
 from raytrainer._data.listing import Entry, reading
 from raytrainer._data.options import Options
 from raytrainer._data.order import LANES
+from raytrainer._data.precedent import Precedent
 from raytrainer._errors import DataError
 
 log = logging.getLogger(__name__)
@@ -41,10 +44,7 @@ _CUT_BYTES = 1 << 26
 _MOST_LANES_WITHOUT_SEEKING = 8
 _MOST_FILES_NAMED = 1000
 _THREADS = 16
-_WITHOUT_VIEWS = {
-    pa.string_view(): pa.large_string(),
-    pa.binary_view(): pa.large_binary(),
-}  # which can't `take`
+_RETRY_DELAYS = (0.5, 2.0, 8.0)
 
 
 def map_on_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
@@ -62,6 +62,7 @@ class Listed:
     reader: type[DataFile]
     entries: list[Entry]
     options: Options
+    precedent: Precedent = field(default_factory=Precedent)
 
     def survey(self, mapper: Mapper = map_on_threads) -> "FileCatalog":
         files = mapper(partial(_survey, self.reader, self.options), self.entries)
@@ -70,9 +71,8 @@ class Listed:
                 "Reading %s as Windows-1252, since it isn't UTF-8. rt.Files(encoding=...) states another.",
                 guessed[0].entry,
             )
-        return FileCatalog(
-            self.reader.settle([file for file in files if file.rows], self.options), self.options
-        )
+        settled = self.reader.settle([file for file in files if file.rows], self.options, self.precedent)
+        return FileCatalog(settled, self.options)
 
 
 def _survey(reader: type[DataFile], options: Options, entry: Entry) -> DataFile:
@@ -85,11 +85,8 @@ class FileCatalog(Catalog):
         self._files, self._partitions = files, _partitions(files, options.types)
         self._starts = list(accumulate((file.rows for file in files), initial=0))
         self.schema = _common_schema(files, self._partitions, options)
-        self.rows, self.columns, self.size = (
-            self._starts[-1],
-            self.schema.names,
-            sum(file.size for file in files),
-        )
+        self.rows, self.size = self._starts[-1], sum(file.size for file in files)
+        self.columns, self.precedent = self.schema.names, files[0].precedent if files else Precedent()
         affordable = _affordable_lanes(files)
         self.lanes = LANES if self.size <= _SMALL_BYTES else affordable
         self.streams_in_lanes = self.lanes <= affordable
@@ -100,7 +97,7 @@ class FileCatalog(Catalog):
             skip = max(0, start - self._starts[index])
             left, stored = file.rows - skip, [name for name in self.schema.names if name not in constants]
             with reading(file.entry, file.TITLE):
-                for table in file.tables(skip, stored or file.schema.names[:1]):
+                for table in _persistently(file, skip, stored or file.schema.names[:1]):
                     if (left := left - table.num_rows) < 0:
                         break
                     yield self._conformed(table, constants, file)
@@ -135,18 +132,33 @@ class FileCatalog(Catalog):
         if table.schema == self.schema:
             return table.replace_schema_metadata()
         columns = []
-        for field in self.schema:
+        for each in self.schema:
             column = (
-                pa.repeat(constants[field.name], len(table)) if field.name in constants else table[field.name]
+                pa.repeat(constants[each.name], len(table)) if each.name in constants else table[each.name]
             )
             try:
-                columns.append(column.cast(field.type))
+                columns.append(column.cast(each.type))
             except pa.ArrowException as error:
                 raise DataError(
-                    f"{field.name!r} in {file.entry} can't be read as {field.type}: {error}. State a type that fits "
+                    f"{each.name!r} in {file.entry} can't be read as {each.type}: {error}. State a type that fits "
                     "all files with rt.Files(types=...)."
                 ) from None
         return pa.table(columns, schema=self.schema)
+
+
+def _persistently(file: DataFile, skip: int, columns: Sequence[str]) -> Iterator[pa.Table]:
+    """A store may drop a connection that has been open for an epoch."""
+    delays = list(_RETRY_DELAYS) if file.entry.is_remote else []
+    while True:
+        try:
+            for table in file.tables(skip, columns):
+                skip += table.num_rows
+                yield table
+            return
+        except OSError:
+            if not delays:
+                raise
+            time.sleep(delays.pop(0))
 
 
 def _digest(file: DataFile) -> str:
@@ -218,12 +230,21 @@ def _common_schema(
 
 
 def _chosen_columns(file: DataFile, fields: list[pa.Field], options: Options) -> pa.Schema:
-    names = [field.name for field in fields]
+    names = [each.name for each in fields]
     if len(set(names)) < len(names):
         raise DataError(f"{file.entry} has two columns of one name, among {names}. Rename one.")
     stated = [*(options.columns or ()), *(() if options.columns else options.types)]
     if lacking := [name for name in stated if name not in names]:
         held = [*names, *file.unread]
         raise DataError(f"rt.Files names the column {lacking[0]!r}, but {file.entry} has only these: {held}.")
-    kinds = {field.name: _WITHOUT_VIEWS.get(field.type, field.type) for field in fields} | dict(options.types)
+    kinds = {each.name: _plain_type(each.type) for each in fields} | dict(options.types)
     return pa.schema({name: kinds[name] for name in options.columns or names})
+
+
+def _plain_type(kind: pa.DataType) -> pa.DataType:
+    """Dictionaries are only a way to store values, and views can't `take`."""
+    if pa.types.is_dictionary(kind):
+        return _plain_type(kind.value_type)
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    return pa.large_binary() if pa.types.is_binary_view(kind) else kind

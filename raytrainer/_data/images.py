@@ -15,25 +15,32 @@ from raytrainer._data.columns import to_arrow
 from raytrainer._data.formats.base import MOST_ROW_BYTES
 from raytrainer._data.listing import Entry
 from raytrainer._data.options import Options
+from raytrainer._data.precedent import Precedent
 from raytrainer._errors import DataError
 from raytrainer._secrets import redact
 
 _COLUMNS = ("image", "label", "path")
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 _THREADS = 8  # a store's latency needs them, and Pillow decodes without the GIL
 
 
 class ImageCatalog(RowCatalog):
-    def __init__(self, entries: Sequence[Entry], options: Options, classes: Sequence[str] | None) -> None:
-        """Without `Options.classes`, `classes` are the training data's, so that all splits share their labels."""
+    def __init__(self, entries: Sequence[Entry], options: Options, classes: Sequence[str] = ()) -> None:
         folders = [entry.relative.partition("/")[0] if "/" in entry.relative else None for entry in entries]
-        self._entries, self._size, self._labels = entries, options.image_size, None
-        self.classes = list(options.classes or classes or sorted(set(filter(None, folders))))
+        self._entries, self._options, self._labels = entries, options, None
+        classes = list(options.classes or classes or sorted(set(filter(None, folders))))
+        self.precedent = Precedent(classes)
         if any(folders):
-            labels = {name: label for label, name in enumerate(self.classes)}
+            labels = {name: label for label, name in enumerate(classes)}
             if odd := [entry for entry, folder in zip(entries, folders, strict=True) if folder not in labels]:
                 raise DataError(
-                    f"{odd[0]} is in none of the class folders {self.classes[:20]}. Move it, or list all classes "
+                    f"{odd[0]} is in none of the class folders {classes[:20]}. Move it, or list all classes "
                     "with rt.Files(classes=...)."
+                )
+            if not options.classes and {name.lower() for name in classes} <= _SPLITS:
+                raise DataError(
+                    f"The folders {classes} above {entries[0].location.name} look like splits. Pass the folder of "
+                    "one split, or if they are classes, state them with rt.Files(classes=...)."
                 )
             self._labels = np.array([labels[str(folder)] for folder in folders])
         held = [name for name in _COLUMNS if name != "label" or self._labels is not None]
@@ -56,8 +63,8 @@ class ImageCatalog(RowCatalog):
         listing = "".join(f"{entry.relative}\0{entry.size}\0" for entry in self._entries)
         return {"names and sizes of the files": xxhash.xxh3_64_hexdigest(listing.encode(errors="replace"))}
 
-    def facts(self) -> dict[str, Any]:
-        return {"classes": self.classes}
+    def following(self, precedent: Precedent) -> "ImageCatalog":
+        return ImageCatalog(self._entries, self._options, precedent.classes)
 
     def _decode(self, entry: Entry) -> np.ndarray:
         """Upright, as height x width x RGB bytes."""
@@ -75,8 +82,8 @@ class ImageCatalog(RowCatalog):
             elif image.mode in ("I", "F"):
                 raise ValueError("its 32-bit values have no one scale")
             image = image.convert("RGBA" if "transparency" in image.info else "RGB").convert("RGB")
-            if self._size:
-                image = image.resize((self._size[1], self._size[0]), Image.Resampling.BILINEAR)
+            if size := self._options.image_size:
+                image = image.resize((size[1], size[0]), Image.Resampling.BILINEAR)
             return np.asarray(image)
         except (Image.DecompressionBombError, OSError, SyntaxError, ValueError) as error:
             cause = "it is no image" if isinstance(error, Image.UnidentifiedImageError) else error

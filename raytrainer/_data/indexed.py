@@ -1,5 +1,6 @@
 """Objects that have a length and give a row by its number: torch's map-style data sets, and Hugging Face's."""
 
+import os
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -42,7 +43,7 @@ class ItemCatalog(RowCatalog):
             raise DataError(f"The data set raised for item {row}:\n\n{users_traceback(error)}") from None
         if isinstance(item, tuple) and hasattr(item, "_asdict"):
             item = item._asdict()
-        elif isinstance(item, tuple):
+        elif isinstance(item, tuple) or (isinstance(item, list) and not all(map(np.isscalar, item))):
             item = {f"item_{index}": value for index, value in enumerate(item)}
         named = item if isinstance(item, Mapping) else {"item": item}
         return {str(name): _plain(value) for name, value in named.items()}
@@ -79,6 +80,8 @@ def _plain(value: Any) -> Any:
         return (
             value if value and isinstance(value[0], int | float | str) else [_plain(item) for item in value]
         )
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if hasattr(value, "detach"):
         value = (value.float() if "bfloat" in str(value.dtype) else value).numpy(force=True)
     if isinstance(value, np.ndarray) or (hasattr(value, "__array_interface__") and not np.isscalar(value)):

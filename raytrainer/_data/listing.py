@@ -33,7 +33,7 @@ _OFTEN_NOTES = ("txt", "text", "json")
 _MAGIC: dict[bytes, Format] = {b"PAR1": "parquet", b"ARRO": "arrow"}
 _COMPRESSIONS = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _STRAY = re.compile(
-    r"(^|/)([._]|~\$)|(^|/)(readme|license|thumbs\.db|desktop\.ini)(\.(md|txt|rst))?$", re.IGNORECASE
+    r"(^|/)(\.|~\$|__MACOSX/)|(^|/)(readme|license|thumbs\.db|desktop\.ini)(\.(md|txt|rst))?$", re.IGNORECASE
 )
 _BUFFER_BYTES = 1 << 20
 
@@ -54,6 +54,10 @@ class Entry:
     def extension(self) -> str:
         name = re.sub(r"\.(gz|gzip|zst)$", "", self.location.name.lower())
         return name.rpartition(".")[2] if "." in name else ""
+
+    @property
+    def is_remote(self) -> bool:
+        return not self.location.is_local
 
     def open(self) -> pa.NativeFile:
         """As it is stored."""
@@ -140,6 +144,9 @@ def _walk(filesystem: pafs.FileSystem, path: str) -> list[Any]:
 
 
 def _choose(place: Location, entries: list[Entry], stated: Format | None) -> tuple[Format, list[Entry]]:
+    # Spark's unfinished and bookkeeping files start with an underscore. So do some cameras' pictures.
+    hidden = {e for e in entries if "/_" in f"/{e.relative}" and _FORMATS.get(e.extension) != "images"}
+    entries = [entry for entry in entries if entry not in hidden]
     known: dict[Format, list[Entry]] = defaultdict(list)
     for entry in entries:
         if kind := _format_of(entry):
@@ -166,6 +173,10 @@ def _choose(place: Location, entries: list[Entry], stated: Format | None) -> tup
     if others := sorted({entry.relative for entry in entries} - {entry.relative for entry in chosen}):
         log.warning(
             "Leaving out %d files in %s that are not %s, such as %s.", len(others), place, kind, others[0]
+        )
+    if alike := sorted(entry.relative for entry in hidden if _FORMATS.get(entry.extension) == kind):
+        log.warning(
+            "Leaving out %d files in %s whose paths start with _, such as %s.", len(alike), place, alike[0]
         )
     return kind, chosen
 

@@ -14,7 +14,7 @@ from raytrainer._data.order import Order
 from raytrainer._data.paged import Ask, Page, PagedFeed
 from raytrainer._data.reader import Reader, blocks_of
 from raytrainer._data.shapes import shape_of_blocks, shape_of_catalog
-from raytrainer._data.sources import Tables
+from raytrainer._data.sources import RayDataset, Source, Tables
 from raytrainer._data.steps import cut
 from raytrainer._settings import Plan
 
@@ -68,12 +68,28 @@ class ThisProcess:
         return lambda order, positions: LocalBlock(reader.read(order, positions)), 1
 
 
+class LocalSite:
+    """Opens data without Ray."""
+
+    def __init__(self, stack: ExitStack, plan: Plan) -> None:
+        self._host, self._plan = ThisProcess(stack), plan
+
+    def open_for_training(self, source: Source, idle: Callable[[], None]) -> Feed:
+        assert not isinstance(source, RayDataset)
+        return open_for_training(source, self._plan, self._host)
+
+    def open_in_order(self, source: Source, label: str, idle: Callable[[], None]) -> IndexedFeed:
+        assert not isinstance(source, RayDataset)
+        return open_in_order(source, self._plan, self._host, label)
+
+
 def open_for_training(source: Tables | Listed | Catalog, plan: Plan, host: Host) -> Feed:
     if isinstance(source, Tables):
         return _open_tables(source, plan, host)
     catalog = _surveyed(source, host, "training", plan)
     shape, size = host.inspect(shape_of_catalog, catalog, plan)
-    if catalog.repeats and (size <= host.room or (plan.shuffle and not catalog.streams_in_lanes)):
+    room = 2 * HELD_BYTES if plan.shuffle and not catalog.streams_in_lanes else host.room
+    if catalog.repeats and size <= room:
         return IndexedFeed(host.read_whole(catalog), plan, shape)
     ask, readers = host.start_readers(catalog)
     return PagedFeed(ask, plan, shape, _page_rows(catalog, size), _PAGES_IN_VIEW * readers)

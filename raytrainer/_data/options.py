@@ -1,6 +1,5 @@
 """Which files to read, and how. Users know it as `raytrainer.Files`."""
 
-import codecs
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -66,7 +65,7 @@ class Options:
         ):
             check.refuse("image_size", "a height and a width in pixels")
         try:
-            codecs.lookup(self.encoding or "utf-8")
+            b"a".decode(self.encoding or "utf-8", "ignore")
         except LookupError:
             check.refuse("encoding", "a name that Python knows, such as 'cp1251'")
         check.mapping("types")

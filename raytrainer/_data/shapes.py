@@ -41,7 +41,10 @@ def shape_of_catalog(catalog: Catalog, plan: Plan) -> tuple[Shape, int]:
         read = "row by row" if any_row else f"in {catalog.lanes} lanes"
     window = catalog.rows if any_row else window_for(plan, width)
     return Shape(
-        catalog.rows, window, catalog.lanes, _counted(catalog.rows, known_by | catalog.facts(), read)
+        catalog.rows,
+        window,
+        catalog.lanes,
+        _counted(catalog.rows, known_by | catalog.precedent.facts(), read),
     ), size
 
 

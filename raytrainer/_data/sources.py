@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -15,6 +15,7 @@ from raytrainer._data.images import ImageCatalog
 from raytrainer._data.indexed import ArrowRowsCatalog, ItemCatalog
 from raytrainer._data.listing import list_files
 from raytrainer._data.options import Options
+from raytrainer._data.precedent import Precedent
 from raytrainer._data.reader import blocks_of
 from raytrainer._errors import DataError
 from raytrainer._secrets import redact
@@ -36,17 +37,14 @@ class RayDataset:
 Source = Tables | Listed | Catalog | RayDataset
 
 
-def resolve(data: Any, label: str, plan: Plan | None = None, classes: Sequence[str] | None = None) -> Source:
-    """Check all that can be checked without reading rows. With a `plan`, the data must fill a step.
-
-    `classes` are the training data's, where that is a folder of images.
-    """
+def resolve(data: Any, label: str, plan: Plan | None = None) -> Source:
+    """Check all that can be checked without reading rows. With a `plan`, the data must fill a step."""
     if _is_instance(data, "ray.data", "Dataset"):
         return RayDataset(data)
     paths = list(data) if isinstance(data, list | tuple) else [data]
     if all(isinstance(path, str | os.PathLike) for path in paths):
         data = Options(paths)
-    source = _open_files(data, label, classes) if isinstance(data, Options) else _open_object(data, label)
+    source = _open_files(data, label) if isinstance(data, Options) else _open_object(data, label)
     if isinstance(source, Tables):
         check_not_empty(sum(map(len, source.tables)), label, plan)
     elif isinstance(source, Catalog):
@@ -61,12 +59,16 @@ def columns_of(source: Source) -> Sequence[str] | None:
     return source.columns if isinstance(source, Catalog) else None
 
 
-def classes_of(source: Source) -> Sequence[str] | None:
-    return source.classes if isinstance(source, ImageCatalog) else None
+def read_like(source: Source, fingerprint: Mapping[str, Any]) -> Source:
+    """With the labels and types of the training data that has this fingerprint."""
+    precedent = Precedent.of(fingerprint)
+    if isinstance(source, Listed):
+        return replace(source, precedent=precedent)
+    return source.following(precedent) if isinstance(source, ImageCatalog) else source
 
 
 def read_whole(options: Options) -> pa.Table:
-    source = _open_files(options, "given", None)
+    source = _open_files(options, "given")
     catalog = source.survey() if isinstance(source, Listed) else source
     if not catalog.rows:
         raise DataError(
@@ -75,12 +77,12 @@ def read_whole(options: Options) -> pa.Table:
     return pa.concat_tables(blocks_of(catalog, range(catalog.rows)))
 
 
-def _open_files(options: Options, label: str, classes: Sequence[str] | None) -> Listed | Catalog:
+def _open_files(options: Options, label: str) -> Listed | Catalog:
     if "" in options.listed_paths:
         raise DataError(f"The path of the {label} data is empty. Name a file, a folder or a pattern.")
     kind, entries = list_files(options)
     if kind == "images":
-        return ImageCatalog(entries, options, classes)
+        return ImageCatalog(entries, options)
     listed = Listed(READERS[kind], entries, options)
     return listed if listed.reader.SURVEY_READS_ROWS else listed.survey()
 

@@ -10,7 +10,7 @@ import cloudpickle
 import torch
 
 import raytrainer as rt
-from raytrainer._data.opening import ThisProcess, open_for_training, open_in_order
+from raytrainer._data.opening import LocalSite
 from raytrainer._driver.snapshots import Seat
 from raytrainer._driver.worker import Worker
 from raytrainer._engine.backends import serve_store
@@ -74,11 +74,7 @@ class Pool:
         def fit(make_task, train, valid=None, *, callbacks=(), faults=(), **settings):
             def start(job, stack, session, make_crew):
                 fit.crew = PoolCrew(self, session, make_task, faults)
-                plan, host = session.plan, ThisProcess(stack)
-                sets = {
-                    name: open_in_order(each, plan, host, "validation") for name, each in job.valid.items()
-                }
-                return fit.crew, open_for_training(job.train, plan, host), sets
+                return fit.crew, *job._open_feeds(LocalSite(stack, session.plan), lambda: None)
 
             monkeypatch.setattr(Job, "_start_on_ray", start)
             return rt.fit(make_task, train, valid, callbacks=callbacks, **split_settings(storage, settings))

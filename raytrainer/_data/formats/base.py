@@ -9,6 +9,7 @@ import xxhash
 
 from raytrainer._data.listing import Entry
 from raytrainer._data.options import Options
+from raytrainer._data.precedent import Precedent
 from raytrainer._errors import DataError
 
 MOST_ROW_BYTES = 1 << 28
@@ -36,13 +37,18 @@ class DataFile:
         raise NotImplementedError
 
     @classmethod
-    def settle(cls, files: Sequence[Any], options: Options) -> Sequence["DataFile"]:
+    def settle(cls, files: Sequence[Any], options: Options, precedent: Precedent) -> Sequence["DataFile"]:
         """Decide what only all the files together can tell."""
         return files
 
     @property
     def rows(self) -> int:
         return sum(self.pieces)
+
+    @property
+    def precedent(self) -> Precedent:
+        """Only formats that leave types open set one."""
+        return Precedent()
 
     @property
     def unread(self) -> Sequence[str]:

@@ -8,7 +8,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-MISSING = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "<NA>", "\\N", "?", "-", ".")
+MISSING = (
+    "NA",
+    "N/A",
+    "n/a",
+    "#N/A",
+    "NaN",
+    "nan",
+    "-nan",
+    "NULL",
+    "null",
+    "None",
+    "<NA>",
+    "\\N",
+    "?",
+    "-",
+    ".",
+)
 _SIGN, _EXPONENT, _SPACES = "[+\u2212-]?", r"([eE][+-]?\d+)?", " '\u00a0\u2019\u202f"
 _LEAD, _DIGITS, _CURRENCY = r"[1-9]\d{0,2}", rf"\d[\d.,{_SPACES}]*", r"\p{Sc}"
 
@@ -28,10 +44,11 @@ _LOOKS = {
     "grouped .": rf"{_SIGN}{_LEAD}(\.\d{{3}})+",
     "spaced": rf"{_SIGN}{_LEAD}([{_SPACES}]\d{{3}})+",
     "float": rf"{_SIGN}(\d+[eE][+-]?\d+|(?i:inf|infinity))",
+    "gap": r"(?i:na|n\.a\.|n/a|nil|none|null|nan|missing|unknown|tbd|--+|#[A-Z/0]+[!?])",
     "flag": "(?i:true|false)",
     "amount": rf"{_SIGN}{_CURRENCY} ?{_SIGN}{_DIGITS}|{_SIGN}{_DIGITS}([%-]|{_CURRENCY})|\({_CURRENCY}?{_DIGITS}\)",
 }
-_NO_NUMBERS = ("flag", "amount", "text")
+NO_NUMBERS = ("gap", "flag", "amount", "text")
 _IMPLIED_MARKS = {"fraction .": ".", "grouped ,": ".", "fraction ,": ",", "grouped .": ","}
 
 
@@ -46,7 +63,7 @@ class Tally:
 
     counts: dict[str, int] = field(default_factory=dict)
     examples: dict[str, Example] = field(default_factory=dict)
-    """The first cell of each look, and under "huge" the first whole number past 64 bits."""
+    """The first cell of each look, and the first whole numbers past "53 bits" and "64 bits"."""
     gaps: set[str] = field(default_factory=set)
     """What stood for a missing value."""
 
@@ -69,7 +86,7 @@ class Tally:
 
     @property
     def numbers(self) -> int:
-        return sum(count for look, count in self.counts.items() if look not in _NO_NUMBERS)
+        return sum(count for look, count in self.counts.items() if look not in NO_NUMBERS)
 
     def marks(self) -> dict[str, Example]:
         """The decimal marks that its cells prove."""
@@ -83,10 +100,11 @@ class Tally:
         self.examples.setdefault(look, Example(int(lines[first]), cells[first].as_py()))
 
     def _note_huge(self, cells: pa.Array, lines: np.ndarray) -> None:
-        long, lines = _without(pc.less(pc.utf8_length(cells), 19), cells, lines)
+        long, lines = _without(pc.less(pc.utf8_length(cells), 16), cells, lines)
         for line, value in zip(lines, long.to_pylist(), strict=True):
-            if len(value) > 40 or abs(int(value.replace("\u2212", "-"))) >= 2**63:
-                self.examples.setdefault("huge", Example(int(line), value))
+            size = abs(int(value[:40].replace("\u2212", "-")))
+            for bits in [53] * (size > 2**53) + [64] * (size >= 2**63):
+                self.examples.setdefault(f"{bits} bits", Example(int(line), value))
 
 
 def _without(dropped: pa.Array, cells: pa.Array, lines: np.ndarray) -> tuple[pa.Array, np.ndarray]:
@@ -125,6 +143,8 @@ class Reading(NamedTuple):
             for old in sorted(replacements, key=self.mark.__eq__):  # the mark last, once no dot is left
                 if old != replacements[old]:
                     cells = pc.replace_substring(cells, old, replacements[old])
+        if pa.types.is_integer(self.kind) and _any(cells, r"\."):  # as pandas writes integers beside a gap
+            cells = pc.replace_substring_regex(cells, r"\.0*$", "")
         return cells.cast(self.kind)
 
 

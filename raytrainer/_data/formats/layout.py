@@ -45,13 +45,12 @@ class Layout:
         """A table's worth at a time, each with as many cells as there are names."""
         width, names, batch, size = len(self.names), list(self.names), list[Record](), 0
         named = max((index + 1 for index, name in enumerate(names) if name), default=width)
-        doubtful_quotes = self.delimiter == "\t" and self.quote is None and width > 1
         for line, cells in self.records(text, first_line=self.header or 1):
             content = "".join(cells)
             is_blank = not content.strip() and not (width == len(cells) == 1 and not content)  # "" is a gap
-            if line == self.header or is_blank or cells == names:
+            if line == self.header or is_blank or (width > 1 and cells == names):
                 continue
-            if doubtful_quotes and "\n" in content and content.count("\t") >= width - 1:
+            if self.delimiter == "\t" and self.may_swallow(cells):  # tabs are never in text by chance
                 raise fault(text.entry, line, _SWALLOWED)
             if len(cells) < named or (len(cells) > width and "".join(cells[width:]).strip()):
                 raise fault(
@@ -66,6 +65,12 @@ class Layout:
                 batch, size = [], 0
         if batch:
             yield batch
+
+    def may_swallow(self, cells: list[str]) -> bool:
+        """Whether the cells span lines that would each be a row if their quotes were plain text."""
+        if self.quote is not None or len(cells) == 1 or "\n" not in (joined := self.delimiter.join(cells)):
+            return False
+        return all(line.count(self.delimiter) == len(cells) - 1 for line in joined.split("\n"))
 
     def records(self, text: Text, first_line: int = 1) -> Iterator[Record]:
         csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW_CHARACTERS))
@@ -119,6 +124,10 @@ def find_layout(text: Text, options: Options, usual_delimiter: str) -> Layout:
     if options.names:
         return replace(layout, header=options.header or first_line - 1, names=tuple(options.names))
     if not sample:
+        for _ in layout.records(text, first_line):  # they are blank, or this raises
+            pass
+        if options.header:
+            raise fault(text.entry, options.header, f"nothing is there, or after it. {_NAME_THE_HEADER}")
         return layout
     at = 0 if options.header else _find_header(text, sample)
     line, cells = sample[at]
@@ -169,7 +178,7 @@ def _choose_delimiter(text: Text, samples: dict[str, list[Record]], usual: str) 
     if best:
         return best[0]
     first = samples[usual][:1]
-    return usual if first and len(first[0][1]) > 1 else _NO_DELIMITER
+    return _NO_DELIMITER if first and len(first[0][1]) == 1 else usual
 
 
 def _usual_width(sample: list[Record]) -> int:
@@ -182,13 +191,20 @@ def _filled(cells: list[str]) -> int:
 
 def _find_header(text: Text, sample: list[Record]) -> int:
     """The first record that reaches as far to the right as the rows do. A title is much shorter."""
-    reach = statistics.median_high(_filled(cells) for _, cells in sample)
+    first_full = next(cells for _, cells in sample if len(cells) == _usual_width(sample))
+    reach = max(_filled(first_full), statistics.median_high(_filled(cells) for _, cells in sample))
     at = next(index for index, (_, cells) in enumerate(sample) if _filled(cells) >= reach)
     for line, cells in sample[:at]:
         if _filled(cells) > max(1, reach // 2):
             cause = f"it may be a title or the header, since it has {_filled(cells)} cells and the rows have {reach}"
             raise fault(text.entry, line, f"{cause}. {_NAME_THE_HEADER}")
     line, cells = sample[at]
+    one_word_above = at == 1 and line == sample[0][0] + 1 and len(" ".join(sample[0][1]).split()) == 1
+    if one_word_above and len(sample[0][1]) == 1 and not any(map(is_number, sample[-1][1])):
+        cause = (
+            "it may be a title, or the header of one column. For one column, state rt.Files(delimiter='\\t')"
+        )
+        raise fault(text.entry, sample[0][0], f"{cause}. {_NAME_THE_HEADER}")
     if number := next(filter(is_number, cells), None):
         cause = f"the number {shown(number)} would be a column's name, so this may not be the header"
         raise fault(text.entry, line, f"{cause}. {_NAME_THE_HEADER}")

@@ -1,0 +1,114 @@
+"""Decides how each column of some CSV files is read. What can be read in two ways is refused."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from raytrainer._data.formats.cells import NO_NUMBERS, Example, Reading, Tally, is_numeric, is_text, total
+from raytrainer._data.formats.layout import Layout
+from raytrainer._data.formats.text import fault, shown
+from raytrainer._data.listing import Entry
+from raytrainer._data.options import Options
+from raytrainer._data.precedent import Precedent
+from raytrainer._errors import DataError
+
+
+class Cells(NamedTuple):
+    """One column of one file."""
+
+    name: str
+    entry: Entry
+    layout: Layout
+    tally: Tally
+
+    def refusal(self, example: Example, cause: str) -> DataError:
+        return fault(self.entry, example.line, f"{self.name!r} has {shown(example.value)}{cause}")
+
+
+def decide(
+    columns: Mapping[str, Sequence[Cells]], options: Options, precedent: Precedent
+) -> tuple[dict[tuple[Entry, str], Reading], Precedent]:
+    """A reading for each column of each file, and the precedent that they set."""
+    usual = dict.fromkeys(precedent.texts, pa.string()) | dict.fromkeys(precedent.floats, pa.float64())
+    stated = usual | dict(options.types)
+    numeric = {name: parts for name, parts in columns.items() if _holds_numbers(parts, stated.get(name))}
+    marks = _decimal_marks([cells for parts in numeric.values() for cells in parts], options.decimal)
+    # "NA" may be Namibia. It is a gap in text only if the data writes its missing numbers so.
+    counted = [cells.tally for parts in numeric.values() for cells in parts if cells.tally.numbers]
+    gaps = {*precedent.gaps, *(gap for tally in counted for gap in tally.gaps)}
+    readings, kinds = {}, {}
+    for name, parts in columns.items():
+        kinds[name] = stated.get(name) or (
+            _number_type(parts, marks) if name in numeric else _other_type(parts)
+        )
+        for cells in parts:
+            missing = cells.tally.gaps
+            if options.missing is None and is_text(kinds[name]):
+                missing = set() if name in options.types else missing & gaps
+            readings[cells.entry, name] = Reading(
+                kinds[name], tuple(missing), marks.get((cells.entry, name), ".")
+            )
+    texts = [name for name in kinds if kinds[name] == pa.string()]
+    floats = [
+        name for name in kinds if kinds[name] == pa.float64() and any(c.tally.counts for c in columns[name])
+    ]
+    return readings, Precedent(texts=texts, floats=floats, gaps=sorted(gaps - {""}))
+
+
+def _holds_numbers(parts: Sequence[Cells], stated: pa.DataType | None) -> bool:
+    """A column of mostly numbers never turns to text unasked."""
+    tallies = [cells.tally for cells in parts]
+    numbers, others = (
+        sum(tally.numbers for tally in tallies) + total(tallies, "amount"),
+        total(tallies, "flag", "text"),
+    )
+    if not is_numeric(stated) if stated else numbers < max(others, min(1, total(tallies, "gap"))):
+        return False
+    for cells in parts:
+        if odd := [cells.tally.examples[look] for look in NO_NUMBERS if look in cells.tally.counts]:
+            first_row = min(odd).line == cells.layout.header + 1
+            raise cells.refusal(
+                min(odd),
+                ", which is no plain number, in a column of numbers. Mend it, list it in rt.Files(missing=[...]) if it "
+                f"stands for a gap, or read the column as text with rt.Files(types={{{cells.name!r}: 'string'}})."
+                + " If this line is the header, state rt.Files(header=...)."
+                * first_row,
+            )
+    return True
+
+
+def _decimal_marks(numeric: Sequence[Cells], stated: str | None) -> dict[tuple[Entry, str], str]:
+    """A file has one mark: by its own numbers, else by those of the files that have its delimiter."""
+    proved: dict[Entry, str] = {}
+    by_delimiter: dict[str, set[str]] = {}
+    for cells in numeric:
+        for mark, example in sorted(cells.tally.marks().items(), key=lambda proof: proof[1]):
+            if mark != (own := proved.setdefault(cells.entry, stated or mark)):
+                cause = f", but the file's decimal mark is {own!r}. Mend it, or state rt.Files(decimal=..., types=...)."
+                raise cells.refusal(example, cause)
+            by_delimiter.setdefault(cells.layout.delimiter, set()).add(mark)
+    marks = {}
+    for cells in numeric:
+        others, examples = by_delimiter.get(cells.layout.delimiter, set()), cells.tally.examples
+        known = stated or proved.get(cells.entry) or (min(others) if len(others) == 1 else None)
+        doubts = [examples[look] for look in ("either ,", "either .") if look in examples]
+        if not known and doubts and ("either ," in examples or cells.layout.delimiter == ";" or others):
+            cause = ", which may have a decimal mark or group thousands. State rt.Files(decimal='.') or (decimal=',')."
+            raise cells.refusal(doubts[0], cause)
+        marks[cells.entry, cells.name] = known or "."
+    return marks
+
+
+def _number_type(parts: Sequence[Cells], marks: Mapping[tuple[Entry, str], str]) -> pa.DataType:
+    whole = all(cells.tally.is_whole(marks[cells.entry, cells.name]) for cells in parts)
+    limit, holder = ("64 bits", "an integer") if whole else ("53 bits", "a column with gaps or fractions")
+    for cells in parts:
+        if huge := cells.tally.examples.get(limit):
+            remedy = f"State rt.Files(types={{{cells.name!r}: 'string'}}), or 'float64' to round it."
+            raise cells.refusal(huge, f", which is past {limit}, too much for {holder}. {remedy}")
+    return pa.int64() if whole else pa.float64()
+
+
+def _other_type(parts: Sequence[Cells]) -> pa.DataType:
+    return pa.bool_() if all(set(cells.tally.counts) <= {"flag"} for cells in parts) else pa.string()
