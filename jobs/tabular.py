@@ -53,10 +53,13 @@ class Tabular(rt.Task):
             )  # the model is told what is missing, so that it isn't taken for the mean
             batch["numbers"].append(torch.stack([scaled.where(known, 0).clamp(-10, 10), ~known], 1))
         for name, codes in encoding.categories.items():
-            batch["categories"].append(torch.tensor([codes.get(str(value), 0) for value in columns[name]]))
-        if encoding.target in columns:
+            batch["categories"].append(
+                torch.tensor([codes.get(as_category(value), 0) for value in columns[name]])
+            )
+        if encoding.target in columns:  # rows to predict may lack it
+            labels = {as_category(name): label for label, name in enumerate(encoding.classes)}
             batch["target"] = torch.tensor(
-                list(map(encoding.classes.index, columns[encoding.target].tolist()))
+                [labels.get(as_category(value), -1) for value in columns[encoding.target]]
             )
         return batch
 
@@ -66,6 +69,8 @@ class Tabular(rt.Task):
 
     def compute_loss(self, batch: dict[str, Any]) -> dict[str, Any]:
         logits, target = self(batch), batch["target"]
+        if (target < 0).any():
+            raise rt.DataError(f"Some rows have none of the classes {self.encoding.classes}. Leave them out.")
         return {
             "loss": F.cross_entropy(logits, target),
             "auroc": (logits, target),
@@ -92,6 +97,14 @@ class Tabular(rt.Task):
         }
 
 
+def as_category(value: Any) -> str:
+    """The same for "01234", 1234 and 1234.0: whoever reads the rows to predict may take it for a number."""
+    try:
+        return repr(float(value))
+    except (TypeError, ValueError):
+        return str(value)
+
+
 def as_numbers(column: np.ndarray) -> np.ndarray:
     if column.dtype.kind in "mM":
         return (column - np.zeros((), column.dtype)) / np.timedelta64(1, "s")
@@ -106,7 +119,7 @@ def learn_encoding(train: pa.Table, target: str) -> Encoding:
             finite = as_numbers(values)[np.isfinite(as_numbers(values))]
             numbers[name] = (float(finite.mean()), float(finite.std()) or 1.0) if len(finite) else (0.0, 1.0)
         else:
-            names, counts = np.unique(np.array(list(map(str, values)), object), return_counts=True)
+            names, counts = np.unique(np.array(list(map(as_category, values)), object), return_counts=True)
             common = [
                 names[at] for at in np.argsort(-counts, kind="stable")[:MOST_CATEGORIES] if counts[at] > 1
             ]

@@ -57,6 +57,11 @@ def opened(checkpoint: Any) -> Iterator[Checkpoint]:
                 "run had validation data."
             )
         elif str(checkpoint).startswith("runs:/"):
+            if str(checkpoint).rstrip("/").endswith("/model"):
+                raise CheckpointError(
+                    f"{checkpoint} is an MLflow model. Open it with mlflow.pyfunc.load_model, or pass "
+                    "runs:/<run id>/checkpoints/<name>."
+                )
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             folder = Location.parse(download(str(checkpoint), Destination.of(Run()), scratch))
         else:

@@ -75,7 +75,7 @@ def evaluate(
             from raytrainer._cluster.site import RaySite
 
             pickled, site = pickle_task(make_task), RaySite(stack, plan, cluster)
-            recipe = Recipe(pickled, plan, site.place(), trained=ray.put(trained))
+            recipe = Recipe(pickled, plan, site.place(read_once=[source]), trained=ray.put(trained))
             crew, feed = site.start(recipe, partial(site.open_in_order, source, "evaluation"))
         return score(crew, feed.head(), cluster.max_restarts)
 
@@ -98,7 +98,7 @@ def predict(
 
     from raytrainer._cluster import feeds, runtime
     from raytrainer._cluster.catalogs import RayHost
-    from raytrainer._cluster.placement import place
+    from raytrainer._cluster.placement import place_predictors
     from raytrainer._cluster.predictions import predictions
     from raytrainer._cluster.recipe import Recipe, pickle_task
 
@@ -114,7 +114,7 @@ def predict(
             if isinstance(source, Listed):
                 source = source.survey(RayHost(stack, awaiting_data(lambda: None), None).map)
                 check_not_empty(source.rows, "prediction")
-            placement = place(cluster, runtime.capacity(own=own), streams=True)
+            placement = place_predictors(cluster, runtime.capacity(own=own))
             return predictions(
                 source, Recipe(pickle_task(make_task), plan, placement, trained=ray.put(trained)), kept
             )

@@ -104,7 +104,7 @@ class Job:
 
         pickled = pickle_task(self.make_task)
         site = self._connect(stack, session)
-        placement = site.place(self.train)
+        placement = site.place(self.train, read_once=list(self.valid.values()))
         check_workers(self.plan, placement.most)
         warn_of_idle_workers(self.plan, placement.most)
         recipe = Recipe(

@@ -6,7 +6,7 @@ A model's data folder holds the pickled `make_task`, the weights, and their sett
 import json
 import pickle
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -49,17 +49,17 @@ class _Model:
 
     def predict(self, rows: Any, params: Any = None) -> Any:
         """A pandas frame, or a dict of columns, to a frame of `predict_step`'s outputs."""
-        if not hasattr(rows, "columns") and not isinstance(rows, Mapping):
+        is_frame = hasattr(rows, "iloc")
+        try:
+            table = pa.table(rows if is_frame else {name: to_arrow(column) for name, column in rows.items()})
+        except (AttributeError, TypeError, ValueError) as error:
             raise DataError(
-                f"The model got a {type(rows).__name__}. Pass a pandas frame or a dict of columns."
-            )
-        table = (
-            pa.table({name: to_arrow(column) for name, column in rows.items()})
-            if isinstance(rows, Mapping)
-            else pa.table(rows)
-        )
+                f"The model can't read this {type(rows).__name__}: {error}. Pass a pandas frame, or a dict of "
+                "columns that have one length."
+            ) from None
         with self._as_trained():
-            return self._predictor(table).to_pandas()
+            outputs = self._predictor(table).to_pandas()
+        return outputs.set_axis(rows.index) if is_frame else outputs
 
     @contextmanager
     def _as_trained(self) -> Iterator[None]:

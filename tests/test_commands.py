@@ -80,7 +80,7 @@ def test_show_gives_history_recoveries_and_checkpoints(fit, command):
     assert re.search(r"a worker died +\d+ +2 -> 1", shown)
     assert f"{result.checkpoint}  (last" in shown
     assert re.search(rf"{re.escape(result.best_checkpoint)}  \(.*best", shown)
-    assert "There is no run 'other'" in command("show", "other", status=2)
+    assert "There is no run or checkpoint 'other'" in command("show", "other", status=2)
 
 
 def test_the_stored_status_is_read_a_garbled_one_is_unknown_and_a_newer_one_is_refused(fit, command):
@@ -105,6 +105,9 @@ def test_verify_finds_a_flipped_byte_anywhere(fit, command):
         assert file.name in command("verify", "run", status=1)
         file.write_bytes(whole)
     assert "is whole: step 10" in command("verify", result.checkpoint)
+    assert "There is no run or checkpoint" in command("verify", f"{result.checkpoint}x", status=2)
+    Path(result.checkpoint, "manifest.json").unlink()
+    assert "finished at step 10, and that checkpoint is gone" in command("verify", "run", status=1)
 
 
 def test_exported_weights_load_without_raytrainer(fit, tmp_path):

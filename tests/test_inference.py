@@ -159,3 +159,15 @@ def test_outputs_that_are_no_columns_are_refused(trained, returned, message):
 def test_bad_arguments_are_refused_at_the_call(trained, change, error, message):
     with pytest.raises(error, match=message):
         rt.predict(**{"make_task": Sampling, "data": table(), "checkpoint": trained.checkpoint, **change})
+
+
+def test_predictions_can_be_scored_by_workers_that_would_hold_every_cpu(trained):
+    lazy = rt.predict(Sampling, table(), checkpoint=trained.checkpoint, keep_columns=["x", "y"])
+    evaluate = partial(rt.evaluate, Sampling, checkpoint=trained.checkpoint)
+    assert evaluate(lazy, cluster=rt.Cluster(workers=2)) == pytest.approx(evaluate(table(), cluster=HERE))
+
+
+def test_predictions_may_ask_for_a_gpu_and_say_that_they_wait_for_one(trained, caplog):
+    lazy = rt.predict(Sampling, table(), checkpoint=trained.checkpoint, cluster=rt.Cluster(device="cuda"))
+    assert isinstance(lazy, ray.data.Dataset)
+    assert "The cluster has no GPU yet" in caplog.text

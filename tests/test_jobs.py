@@ -11,6 +11,7 @@ from pathlib import Path
 import fashion_mnist
 import finetune_lm
 import gan
+import numpy as np
 import pyarrow as pa
 import pytest
 import tabular
@@ -188,3 +189,10 @@ def test_fashion_mnist_sorted_by_label_trains_as_well_as_shuffled(fit, tmp_path)
     assert expected > 0.8
     assert accuracy("sorted") == pytest.approx(expected, abs=0.01)
     assert accuracy("sorted", shuffle_window=2048) == pytest.approx(expected, abs=0.01)
+
+
+def test_tabular_knows_a_category_whether_it_comes_as_text_or_as_a_number():
+    rows = pa.table({"zip": ["01234", "01234", "80331", "80331"], "kind": ["a", "b", "a", "b"]})
+    task = tabular.Tabular(tabular.learn_encoding(rows, "kind"), lr=0)
+    batch = task.collate({"zip": np.array([1234, 80331, np.nan]), "kind": np.array(["b", None, "a"])})
+    assert (batch["categories"][0].tolist(), batch["target"].tolist()) == ([1, 2, 0], [1, -1, 0])

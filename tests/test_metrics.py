@@ -22,6 +22,7 @@ def arguments(batch):
     return {
         "logit": (logits[:, 0], binary),
         "chance": (logits[:, 0].sigmoid(), binary),
+        "tasks": ({"a": logits[:, 0], "b": x[:, 0]}, {"a": binary, "b": x[:, 1]}),
         "hard": (ids % 2, binary),
         "classes": (logits, y),
         "labels": (logits, (x[:, 2:] > 1).long()),
@@ -58,6 +59,9 @@ def all_metrics():
             [cls.BinaryPrecision(), cls.BinaryRecall(), cls.BinaryF1Score()]
         ),
         "logit.sum": cls.BinaryPrecision() + cls.BinaryRecall(),
+        "logit.mixed": tm.MetricCollection([cls.BinaryAccuracy(), regression.MeanSquaredError()]),
+        "logit.squashed": wrappers.LambdaInputTransformer(cls.BinaryAccuracy(), transform_pred=torch.sigmoid),
+        "tasks.both": wrappers.MultitaskWrapper({"a": cls.BinaryAccuracy(), "b": regression.R2Score()}),
         "chance.accuracy": cls.BinaryAccuracy(),
         "chance.precision": cls.BinaryAveragePrecision(),
         "hard.matthews": cls.BinaryMatthewsCorrCoef(),

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import mlflow
 import numpy as np
+import pandas as pd
 import pytest
 
 import raytrainer as rt
@@ -58,6 +59,10 @@ def test_the_best_checkpoint_is_logged_once_and_served_in_a_fresh_process(fit, t
 def test_a_stored_model_still_serves_and_a_newer_or_damaged_one_is_refused(tmp_path):
     answer = _served._load_pyfunc(str(STORED)).predict({"x": np.eye(5)})
     np.testing.assert_allclose(np.stack(answer["logits"]), json.loads((STORED / "expected.json").read_text()))
+    shuffled = pd.DataFrame({"x": list(np.eye(5))}, index=[7, 3, 9, 0, 1])
+    assert list(_served._load_pyfunc(str(STORED)).predict(shuffled).index) == [7, 3, 9, 0, 1]
+    with pytest.raises(rt.DataError, match="a dict of columns"):
+        _served._load_pyfunc(str(STORED)).predict({"x": 1.0})
     copy = shutil.copytree(STORED, tmp_path / "copy")
     (copy / "weights.safetensors").write_bytes((copy / "weights.safetensors").read_bytes()[:-1] + b"!")
     with pytest.raises(rt.CheckpointError, match="fails its checksum"):

@@ -25,6 +25,7 @@ from raytrainer._data.order import Order
 from raytrainer._data.paged import Ask
 from raytrainer._data.reader import Reader, blocks_of
 from raytrainer._errors import DataError
+from raytrainer._pickling import pickle_modules_by_name
 from raytrainer._settings import Plan
 
 T = TypeVar("T")
@@ -43,6 +44,7 @@ class _Sent:
 
     @classmethod
     def of(cls, catalog: Catalog) -> Self:
+        pickle_modules_by_name()
         try:
             return cls(ray.put(catalog), [os.path.abspath(path) for path in sys.path])
         except Exception as error:

@@ -56,6 +56,14 @@ def place(cluster: Cluster, capacity: Capacity, *, streams: bool) -> Placement:
     return _place_beside_caller(placement, cluster, capacity.held_by_caller)
 
 
+def place_predictors(cluster: Cluster, capacity: Capacity) -> Placement:
+    """On one machine they reserve no CPU, so that whatever consumes them leaves their input one."""
+    placement = place(cluster, capacity, streams=True)
+    if capacity.nodes > 1 or "CPU" in cluster.resources:
+        return placement
+    return replace(placement, resources=placement.resources | {"CPU": 0})
+
+
 def _spare_reserve(capacity: Capacity) -> dict[str, float]:
     """The caller lives in the first bundle, which may be empty and then isn't listed."""
     bundles = capacity.reserved[1 if capacity.held_by_caller else 0 :]

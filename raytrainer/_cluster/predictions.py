@@ -1,5 +1,6 @@
 """Predictions as a lazy Ray data set, made by a pool of actors."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from raytrainer._data.catalog import Catalog
 from raytrainer._data.sources import RayDataset, Tables
 from raytrainer._driver.predictor import Predictor
 
+log = logging.getLogger(__name__)
+
 _MICRO_BATCHES_PER_BLOCK = 32
 
 
@@ -26,18 +29,22 @@ def dataset_of(source: Tables | Catalog | RayDataset) -> Any:
 def predictions(source: Tables | Catalog | RayDataset, recipe: Recipe, kept: Sequence[str]) -> Any:
     """Blocks are cut anew first, so that no micro-batch depends on how Ray split the data."""
     placement, rows = recipe.placement, _MICRO_BATCHES_PER_BLOCK * recipe.plan.batch_size
+    offered = ray.cluster_resources()
+    for name in (name for name, amount in placement.resources.items() if amount and not offered.get(name)):
+        log.warning("The cluster has no %s yet, so the predictions will wait for a node that has.", name)
     blocks = feeds.in_order(dataset_of(source)).repartition(target_num_rows_per_block=rows, strict=True)
+    # Still one call at a time, but on the task's own thread, which alone knows the block's number.
+    pool = ray.data.ActorPoolStrategy(
+        min_size=placement.least,
+        max_size=placement.wanted(offered.get("CPU", 0)),
+        enable_true_multi_threading=True,
+    )
     return blocks.map_batches(
         Predict,
         fn_constructor_args=(recipe, kept, rows),
-        batch_size=None,
+        batch_size=rows,
         batch_format="pyarrow",
-        # Still one call at a time, but on the task's own thread, which alone knows the block's number.
-        compute=ray.data.ActorPoolStrategy(
-            min_size=placement.least,
-            max_size=placement.wanted(ray.cluster_resources().get("CPU", 0)),
-            enable_true_multi_threading=True,
-        ),
+        compute=pool,
         **runtime.resource_options(placement),
     )
 

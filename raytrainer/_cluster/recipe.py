@@ -16,11 +16,13 @@ from raytrainer._driver.blame import blaming
 from raytrainer._engine.device import Numerics, choose_device
 from raytrainer._engine.task import Task
 from raytrainer._errors import ConfigError
+from raytrainer._pickling import pickle_modules_by_name
 from raytrainer._settings import Plan
 from raytrainer._storage import Location
 
 
 def pickle_task(make_task: Callable[[], Task]) -> bytes:
+    pickle_modules_by_name()
     try:
         return ray.cloudpickle.dumps(make_task)
     except Exception as error:

@@ -1,8 +1,9 @@
 """Sets work up on Ray: the workers and the data start side by side, and none outlives the call."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TypeVar
 
 import ray
@@ -31,9 +32,12 @@ class RaySite:
         self._own = stack.enter_context(runtime.connected(cluster))
         stack.enter_context(ray_internals.without_alarms())
 
-    def place(self, train: Source | None = None) -> Placement:
-        streams = train is not None and feeds.streams(train)
-        return place(self._cluster, runtime.capacity(own=self._own), streams=streams)
+    def place(self, train: Source | None = None, *, read_once: Sequence[Source]) -> Placement:
+        capacity = runtime.capacity(own=self._own)
+        placement = place(self._cluster, capacity, streams=train is not None and feeds.streams(train))
+        # A pipeline with actors of its own needs more than the one CPU that the workers would leave.
+        may_need_more = any(map(feeds.streams, read_once)) and not capacity.autoscaler_limits
+        return replace(placement, leaves_cpu=False) if may_need_more else placement
 
     def start(
         self, recipe: Recipe, open_feeds: Callable[[Idle], T], make_crew: MakeCrew | None = None

@@ -1,6 +1,5 @@
 """`raytrainer verify` and `raytrainer export`."""
 
-import os
 import uuid
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,11 @@ def verify(target: str, storage: str | None) -> None:
         _verify_one(target)
         return
     whole = [each for each in map(run.store.locate, run.store.names()) if (each / MANIFEST).exists()]
-    failures = []
+    failures, last = [], run.standing.step if run.standing and run.standing.status == "finished" else 0
+    if run.newest and run.newest.manifest["step"] < last:
+        failures.append(
+            f"The run finished at step {last:,}, and that checkpoint is gone. Restore it from a copy."
+        )
     for folder in dict.fromkeys([*whole, run.chosen_checkpoint()]):
         try:
             _verify_one(folder)
@@ -60,7 +63,7 @@ def _as_run(target: str, storage: str | None) -> StoredRun | None:
     if target.startswith("runs:/"):
         return None
     run = find_run(target, storage)
-    if run is None and "/" not in target and not os.path.exists(target):
+    if run is None and not Location.parse(target).exists():
         raise no_such_run(target, storage)
     return run
 

@@ -76,8 +76,8 @@ def find_run(name: str, storage: str | None) -> StoredRun | None:
 
 def no_such_run(name: str, storage: str | None) -> ConfigError:
     return ConfigError(
-        f"There is no run {name!r}, as a folder or in {_storage(storage)}. `raytrainer list` shows the runs, "
-        "and --storage names another place."
+        f"There is no run or checkpoint {name!r}, as a folder or in {_storage(storage)}. `raytrainer list` shows "
+        "the runs, and --storage names another place."
     )
 
 

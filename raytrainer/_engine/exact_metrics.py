@@ -1,15 +1,16 @@
 """Wrappers for the metrics whose value would depend on how a split is cut into pieces."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torchmetrics import Metric, classification
 from torchmetrics.metric import CompositionalMetric
-from torchmetrics.wrappers.abstract import WrapperMetric
+from torchmetrics.wrappers import ClasswiseWrapper, MinMaxMetric
 
+_PASSING_ON = (ClasswiseWrapper, CompositionalMetric, MinMaxMetric)  # their arguments, unchanged
 _SOFTMAXED = (
     classification.MulticlassPrecisionRecallCurve,
     classification.MulticlassCalibrationError,
@@ -17,8 +18,8 @@ _SOFTMAXED = (
 )
 
 
-class Replayed(Metric):
-    """For a metric that doesn't say how its states merge: it keeps the arguments, and counts them at the end."""
+class _Replayed(Metric):
+    """It keeps the arguments, and counts them at the end, in one call if they can be joined."""
 
     calls: list[Any]
     __hash__ = object.__hash__  # Metric hashes its states
@@ -33,7 +34,11 @@ class Replayed(Metric):
 
     def compute(self) -> Any:
         metric = self._fresh().to(self.device)
-        for args, kwargs in self.calls:
+        try:
+            calls = [_joined(self.calls)]
+        except (KeyError, RuntimeError, TypeError, ValueError):  # such as batches padded to different lengths
+            calls = self.calls
+        for args, kwargs in calls:
             metric.update(*args, **kwargs)
         return metric.compute()
 
@@ -61,13 +66,34 @@ class _BothWays(Metric):
         return (self.squashed if self.outside else self.given).compute()
 
 
-def exact_with_logits(metric: Any, parts: Iterable[Any]) -> Any:
-    """`parts` are the metric's sub-metrics. One that isn't torchmetrics' own may mean anything by a score."""
-    kinds = [type(part) for part in parts if not isinstance(part, WrapperMetric | CompositionalMetric)]
-    if not all(kind.__module__.startswith(classification.__name__) for kind in kinds):
-        return metric
-    if any(kind.__name__.startswith(("Binary", "Multilabel")) for kind in kinds):
-        return _BothWays(metric, torch.sigmoid)
-    if any(issubclass(kind, _SOFTMAXED) for kind in kinds):
-        return _BothWays(metric, partial(torch.softmax, dim=1))
+def made_exact(metric: Any, parts: Collection[Any], merges: bool) -> Any:
+    """`parts` are its sub-metrics, and `merges` is whether they all say how their states merge."""
+    kinds = [type(part) for part in parts if type(part) not in _PASSING_ON]
+    sigmoid = any(
+        _is_stock(base) and base.__name__.startswith(("Binary", "Multilabel"))
+        for k in kinds
+        for base in k.__mro__
+    )
+    guesses = sigmoid or any(issubclass(kind, _SOFTMAXED) for kind in kinds)
+    if not merges or (guesses and not all(map(_is_stock, kinds))):  # others may mean anything by a score
+        return _Replayed(metric)
+    if guesses:
+        return _BothWays(metric, torch.sigmoid if sigmoid else partial(torch.softmax, dim=1))
     return metric
+
+
+def _is_stock(kind: type) -> bool:
+    return kind.__module__.startswith(classification.__name__)
+
+
+def _joined(values: Sequence[Any]) -> Any:
+    first = values[0]
+    if isinstance(first, torch.Tensor):
+        return torch.cat(list(values))
+    if isinstance(first, dict):
+        return {key: _joined([value[key] for value in values]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(map(_joined, zip(*values, strict=True)))
+    if isinstance(first, list):
+        return [item for value in values for item in value]
+    raise TypeError(f"a {type(first).__name__} has no rows")

@@ -91,8 +91,7 @@ class MetricSet:
 
         metric = copy.deepcopy(self._templates[name])
         metric.reset()
-        metric = exact_metrics.exact_with_logits(metric, _leaves(metric).values())
-        return (metric if _merges(metric) else exact_metrics.Replayed(metric)).to(self._device)
+        return exact_metrics.made_exact(metric, _leaves(metric).values(), _merges(metric)).to(self._device)
 
 
 def detach(arguments: Any) -> Any:

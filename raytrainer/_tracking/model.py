@@ -15,6 +15,7 @@ from typing import Any, Self
 import cloudpickle
 
 from raytrainer._errors import ConfigError
+from raytrainer._pickling import pickle_modules_by_name
 from raytrainer._secrets import redact_param
 
 PACKAGE = Path(__file__).parents[1]
@@ -29,6 +30,7 @@ class PackedTask:
     @classmethod
     def of(cls, make_task: Callable[[], Any]) -> Self:
         """The user's own modules go in by value, as far as the task refers to them."""
+        pickle_modules_by_name()
         own = set(_users_modules(make_task)) - cloudpickle.list_registry_pickle_by_value()
         pickler = _Pickler(content := io.BytesIO())
         for name in own:
@@ -68,11 +70,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.imports.add(str(module).partition(".")[0])
         named = value.items() if type(value) is dict else [("", value)] if type(value) is str else ()
         for name, text in named:
-            if isinstance(name, str) and isinstance(text, str) and text and redact_param(name, text) != text:
+            if isinstance(name, str) and isinstance(text, str) and _is_credential(name, text):
                 raise ConfigError(
                     f"make_task holds a credential{f' in {name!r}' if name else ''}, and Run.log_model would store "
                     "it. Read it from the environment inside the task."
                 )
+
+
+def _is_credential(name: str, text: str) -> bool:
+    is_a_word = name.lower() == "token" and len(text) < 16  # as in a vocabulary
+    return bool(text) and not is_a_word and redact_param(name, text) != text
 
 
 def _users_modules(make_task: Any) -> list[str]:
