@@ -42,6 +42,6 @@ def fit(
     destination = Destination.of(run) if run.track else None
     store, model = RunStore(folder), PackedTask.of(make_task) if run.log_model else None
     console = ConsoleReporter(plan, cluster, run, folder, destination.how_to_open() if destination else None)
-    trackers = [Tracker(destination, folder, cluster, store.check_claim, model)] if destination else []
+    trackers = [Tracker(destination, store, cluster, model)] if destination else []
     with console.showing():
         return job.carry_out(store, [StandingReporter(store, plan, run), console, *trackers])

@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--only", metavar="MODEL", help="one attribute of the task, with its name taken off")
     export.add_argument("--force", action="store_true", help="replace the file if it exists")
     for command in (listing, show, verify, export):
-        command.add_argument("--storage", help="where the runs are (default: ~/.raytrainer/runs)")
+        command.add_argument("--storage", help="where the runs are (default: as for Run.storage)")
 
     drill = add(
         *("drill", "_drill", "drill", "check that a job keeps its result when its workers fail"),

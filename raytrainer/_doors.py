@@ -1,19 +1,18 @@
 """The other forms in which a cluster or a checkpoint may be given: Ray Train's, and MLflow's."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 from raytrainer._checkpoint.format import Checkpoint
+from raytrainer._checkpoint.store import RunStore, newest_first
 from raytrainer._driver.origin import naming_the_remedy, open_checkpoint
 from raytrainer._errors import CheckpointError, ConfigError
 from raytrainer._settings import Cluster, Run
 from raytrainer._storage import Location
 from raytrainer._tracking.destination import Destination
-from raytrainer._tracking.mlflow_run import download
+from raytrainer._tracking.download import SCHEME, downloaded
 
 _UNSUPPORTED = ("use_tpu", "topology", "label_selector", "bundle_label_selector", "trainer_resources")
 
@@ -56,17 +55,23 @@ def opened(checkpoint: Any) -> Iterator[Checkpoint]:
                 f"checkpoint is {checkpoint!r}. Pass Result.checkpoint, or Result.best_checkpoint where the "
                 "run had validation data."
             )
-        elif str(checkpoint).startswith("runs:/"):
-            if str(checkpoint).rstrip("/").endswith("/model"):
-                raise CheckpointError(
-                    f"{checkpoint} is an MLflow model. Open it with mlflow.pyfunc.load_model, or pass "
-                    "runs:/<run id>/checkpoints/<name>."
-                )
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            folder = Location.parse(download(str(checkpoint), Destination.of(Run()), scratch))
+        elif str(checkpoint).startswith(SCHEME):
+            folder = stack.enter_context(downloaded(str(checkpoint), Destination.of(Run()))).checkpoint.folder
         else:
             folder = Location.parse(checkpoint)
         yield open_checkpoint(folder)
+
+
+def within_reach(given: str, run: Run, store: RunStore) -> Location:
+    """Workers reach the run's storage. They need not reach MLflow, or the driver's disk."""
+    if given.startswith(SCHEME):
+        with downloaded(given, Destination.of(run)) as download:
+            if run.resume_from and download.checkpoint.manifest["name"] == store.folder.name:
+                store.restore(kept := download.kept())
+                return store.locate(newest_first(kept)[0])
+            return store.stage(download.checkpoint)
+    folder = Location.parse(given)
+    return store.stage(open_checkpoint(folder)) if folder.is_local and not store.folder.is_local else folder
 
 
 def _is_rays(value: Any, name: str) -> bool:

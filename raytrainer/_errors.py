@@ -4,6 +4,8 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from raytrainer._secrets import redact
+
 if TYPE_CHECKING:
     from raytrainer._driver.result import Result
 
@@ -12,6 +14,9 @@ _PACKAGE = Path(__file__).parent
 
 class Error(Exception):
     """The base of every failure that raytrainer reports."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(each) if isinstance(each, str) else each for each in args))
 
 
 class ConfigError(Error):
@@ -50,6 +55,10 @@ class Interrupted(SystemExit):
 
     def __reduce__(self) -> tuple[type["Interrupted"], tuple["Result"]]:
         return Interrupted, (self.result,)
+
+
+class UnsharedStorageError(ConfigError):
+    """A node can't use the run's storage."""
 
 
 class DamagedError(CheckpointError):

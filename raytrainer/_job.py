@@ -11,6 +11,7 @@ from raytrainer._checkpoint.store import RunStore, SupersededError
 from raytrainer._data.feed import Feed, IndexedFeed
 from raytrainer._data.opening import LocalSite
 from raytrainer._data.sources import RayDataset, read_like, resolve
+from raytrainer._doors import within_reach
 from raytrainer._driver.callbacks import Callback, Callbacks
 from raytrainer._driver.crew import Crew, LocalCrew
 from raytrainer._driver.loop import Driver
@@ -31,6 +32,7 @@ from raytrainer._preflight import (
 )
 from raytrainer._secrets import redact
 from raytrainer._settings import Cluster, Plan, Run
+from raytrainer._shipping import check_lasting
 from raytrainer._storage import Location
 from raytrainer._tracking.destination import default_storage
 
@@ -60,16 +62,21 @@ class Job:
     def folder(self) -> Location:
         """Without `Run.name`, a new one each time."""
         name = self.run.name or f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-        return Location.parse(self.run.storage or default_storage()) / name
+        storage = Location.parse(self.run.storage or default_storage())
+        check_lasting(
+            storage.path, "Run.storage", "Use a shared folder's absolute path, or s3://bucket/runs."
+        )
+        return storage / name
 
     def carry_out(
         self, store: RunStore, reporters: Sequence[Reporter], make_crew: "MakeCrew | None" = None
     ) -> Result:
-        session = Session(self.plan, self.cluster, self.run, store, self.callbacks, reporters)
+        fetch = partial(within_reach, run=self.run, store=store)
+        session = Session(self.plan, self.cluster, self.run, store, self.callbacks, reporters, fetch)
         with session.signals.handled():
             try:
-                session.check_early()
                 with store.probing(), ExitStack() as stack:
+                    session.check_early()
                     in_process = self.cluster.workers == 0
                     parts = (
                         self._start_here(stack, session)
@@ -116,7 +123,7 @@ class Job:
     def _connect(self, stack: ExitStack, session: Session) -> "RaySite":
         from raytrainer._cluster.site import RaySite
 
-        site = RaySite(stack, self.plan, self.cluster)
+        site = RaySite(stack, self.plan, self.cluster, session.signals.receive)
         session.signals.install()
         return site
 

@@ -107,7 +107,7 @@ class Run:
     name: str | None = None
     """The same name resumes. Unset: a new run with a generated name."""
     storage: str | None = None
-    """A folder or URI that every worker reaches. Unset: ~/.raytrainer/runs."""
+    """A folder or URI that every worker reaches. Unset: RAYTRAINER_STORAGE, else ~/.raytrainer/runs."""
     params: Mapping[str, int | float | bool | str] = field(default_factory=dict)
     """Your own settings: logged to MLflow, and compared on resume."""
     track: bool = True
@@ -135,7 +135,7 @@ class Run:
     initial_weights: str | None = None
     """A checkpoint whose weights a new run starts from."""
     resume_from: str | None = None
-    """A checkpoint to go on from, if this run has none of its own yet."""
+    """A checkpoint to go on from, if this run has none of its own: a path, a URI, or runs:/<MLflow run id>."""
     allow_changes: Sequence[str] = ()
     """Differences that a resume accepts, such as plan.batch_size, data, params, model or optimizer."""
 

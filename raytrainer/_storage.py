@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import re
+import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,11 +12,14 @@ from urllib.parse import quote
 import pyarrow as pa
 from pyarrow import fs as pafs
 
-from raytrainer._errors import CheckpointError, ConfigError, DamagedError
-from raytrainer._secrets import redact
+from raytrainer._errors import CheckpointError, ConfigError, DamagedError, Error
+from raytrainer._filesystems import is_uri, open_filesystem
+from raytrainer._secrets import without_credentials
+from raytrainer._shipping import on_this_node
 
 T = TypeVar("T")
 _RETRY_DELAYS = (0.2, 1.0, 3.0)
+_COPY_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -30,19 +33,22 @@ class Location:
     @classmethod
     def parse(cls, text: str | os.PathLike[str]) -> Self:
         text = os.fspath(text)
-        if not re.match(r"[A-Za-z][\w+.-]+://", text):
+        if not is_uri(text):
             path = os.path.abspath(os.path.expanduser(text))
             return cls(pafs.LocalFileSystem(), path, path)
         try:
-            filesystem, path = _open_filesystem(text)
-        except (ImportError, OSError, ValueError) as error:
+            filesystem, path = open_filesystem(text)
+        except Exception as error:  # each of fsspec's clients has errors of its own
             raise ConfigError(
-                redact(
-                    f"Can't open {text}: {error}. Use a local path, or a URI that pyarrow or fsspec knows."
-                )
+                f"Can't open {text}: {error}. Use a local path, or a URI that pyarrow or fsspec knows."
             ) from None
         local = isinstance(filesystem, pafs.LocalFileSystem)
-        return cls(filesystem, path.rstrip("/") or "/", path if local else redact(text))
+        return cls(filesystem, path.rstrip("/") or "/", path if local else without_credentials(text))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self.is_local:
+            vars(self).update(path=on_this_node(self.path), uri=on_this_node(self.uri))
 
     def __str__(self) -> str:
         return self.uri
@@ -52,9 +58,7 @@ class Location:
         if self.is_local:
             return Location(self.filesystem, path, path)
         base, mark, query = self.uri.partition("?")
-        part = (
-            name if isinstance(self.filesystem, pafs.PyFileSystem) else quote(name)
-        )  # fsspec doesn't unquote
+        part = name if self._is_fsspec else quote(name)  # fsspec doesn't unquote
         return Location(self.filesystem, path, f"{base.rstrip('/')}/{part}{mark}{query}")
 
     @property
@@ -64,6 +68,10 @@ class Location:
     @property
     def is_local(self) -> bool:
         return isinstance(self.filesystem, pafs.LocalFileSystem)
+
+    @property
+    def _is_fsspec(self) -> bool:
+        return isinstance(self.filesystem, pafs.PyFileSystem)
 
     def exists(self) -> bool:
         return self._info().type != pafs.FileType.NotFound
@@ -90,7 +98,7 @@ class Location:
 
         return self.retrying("read", read_once)
 
-    def write(self, content: bytes | pa.Buffer) -> None:
+    def write(self, content: "bytes | pa.Buffer | Location") -> None:
         self.retrying("write", lambda: self._write_once(content))
 
     def retrying(self, verb: str, attempt: Callable[[], T]) -> T:
@@ -99,46 +107,45 @@ class Location:
         while True:
             try:
                 return attempt()
-            except OSError as error:
+            except Exception as error:
+                if isinstance(error, Error) or not (self._is_fsspec or isinstance(error, OSError)):
+                    raise
                 if verb == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
                     raise DamagedError(f"{self} is missing or incomplete") from None
                 if not delays or isinstance(error, PermissionError | NotADirectoryError | FileExistsError):
                     raise CheckpointError(
-                        redact(f"Can't {verb} {self}: {error}. ")
-                        + "Run.storage must be a writable folder with room left. Mend it, and run the command again."
+                        f"Can't {verb} {self}: {error}. "
+                        "Run.storage must be a writable folder with room left. Mend it, and run the command again."
                     ) from None
                 time.sleep(delays.pop(0))
 
     def remove(self) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            if self.filesystem.get_file_info(self.path).type == pafs.FileType.Directory:
-                self.filesystem.delete_dir(self.path)
-            else:
-                self.filesystem.delete_file(self.path)
+        def remove_once() -> None:
+            with contextlib.suppress(FileNotFoundError):
+                if self.filesystem.get_file_info(self.path).type == pafs.FileType.Directory:
+                    self.filesystem.delete_dir(self.path)
+                else:
+                    self.filesystem.delete_file(self.path)
+
+        self.retrying("delete", remove_once)
 
     def _info(self) -> pafs.FileInfo:
         return self.retrying("reach", lambda: self.filesystem.get_file_info(self.path))
 
-    def _write_once(self, content: bytes | pa.Buffer) -> None:
+    def _write_once(self, content: "bytes | pa.Buffer | Location") -> None:
         parent = self.path.rpartition("/")[0]
         if self.filesystem.type_name not in ("s3", "gcs"):  # object stores have no folders to make
             self.filesystem.create_dir(parent)
         with self.filesystem.open_output_stream(self.path, compression=None) as stream:
-            stream.write(content)
+            if isinstance(content, Location):
+                with content.open() as source:
+                    shutil.copyfileobj(source, stream, _COPY_BYTES)
+            else:
+                stream.write(content)
         if self.is_local:  # older checkpoints are deleted on the strength of this one
             _sync(self.path)
             with contextlib.suppress(OSError):  # not every filesystem can sync a folder
                 _sync(parent)
-
-
-def _open_filesystem(uri: str) -> tuple[Any, str]:
-    try:
-        return pafs.FileSystem.from_uri(uri)
-    except pa.ArrowInvalid:
-        import fsspec
-
-        filesystem, path = fsspec.core.url_to_fs(uri)
-        return pafs.PyFileSystem(pafs.FSSpecHandler(filesystem)), path
 
 
 def _sync(path: str) -> None:

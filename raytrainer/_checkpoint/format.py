@@ -129,9 +129,16 @@ class Checkpoint:
         return content
 
     def _read_extents(self, extents: Sequence[Extent]) -> list[np.ndarray]:
-        return self.folder.retrying("read", lambda: self._read_extents_once(extents))
+        length = max(1, -(-len(extents) // _PARALLEL_READS))
+        shares = [extents[start : start + length] for start in range(0, len(extents), length)]
+        with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+            read = pool.map(
+                lambda share: self.folder.retrying("read", lambda: self._read_share(share)), shares
+            )
+            return [content for share in read for content in share]
 
-    def _read_extents_once(self, extents: Sequence[Extent]) -> list[np.ndarray]:
+    def _read_share(self, extents: Sequence[Extent]) -> list[np.ndarray]:
+        """Each thread opens its own files, since not every filesystem's can be shared."""
         parts = self.manifest["parts"]
 
         def read(extent: Extent) -> np.ndarray:
@@ -151,8 +158,7 @@ class Checkpoint:
                 index: stack.enter_context((self.folder / parts[index]["name"]).open())
                 for index in {extent.part for extent in extents}
             }
-            with ThreadPoolExecutor(_PARALLEL_READS) as pool:
-                return list(pool.map(read, extents))
+            return list(map(read, extents))
 
 
 def _verify(found: str, stated: str, file: Location) -> None:

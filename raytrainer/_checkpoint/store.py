@@ -6,14 +6,14 @@ its own, readers take the highest attempt, and a driver stops when it sees a hig
 
 import logging
 import re
+import threading
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from raytrainer._checkpoint.format import MANIFEST, Checkpoint
-from raytrainer._errors import CheckpointError, ConfigError, DamagedError
-from raytrainer._secrets import redact
+from raytrainer._errors import CheckpointError, DamagedError, UnsharedStorageError
 from raytrainer._storage import Location
 
 log = logging.getLogger(__name__)
@@ -42,12 +42,29 @@ def _attempt_of(match: re.Match[str] | None) -> _Attempt:
 
 def check_shared(probe: Location, node: str) -> None:
     """On a worker: prove that it sees the driver's storage, and can write to it."""
-    if not (probe / "driver").exists():
-        raise ConfigError(
-            f"The node {node} can't see the driver's files in {probe.uri.partition(_PROBE)[0]}. Set Run.storage "
-            "to a folder that is mounted on every node, or to a URI such as s3://bucket/runs."
-        )
-    (probe / uuid.uuid4().hex).write(b"")
+    folder = probe.uri.partition(_PROBE)[0]
+    try:
+        if not (probe / "driver").exists():
+            raise UnsharedStorageError(
+                f"The node {node} can't see the driver's files in {folder}. Set Run.storage "
+                "to a folder that is mounted on every node, or to a URI such as s3://bucket/runs."
+            )
+        (probe / uuid.uuid4().hex).write(b"")
+    except CheckpointError as error:
+        raise UnsharedStorageError(
+            f"The node {node} can't use {folder}, although the driver can. Give every node the driver's "
+            f"credentials, permissions and route to it.\n{error}"
+        ) from None
+
+
+def newest_first(names: Iterable[str]) -> list[str]:
+    """Those that are checkpoints' names."""
+    found = filter(None, map(_CHECKPOINT.fullmatch, names))
+    return [match[0] for match in sorted(found, key=lambda m: (_attempt_of(m), int(m[3])), reverse=True)]
+
+
+def step_of(name: str) -> int:
+    return int(name.split("-")[1])
 
 
 class RunStore:
@@ -59,11 +76,14 @@ class RunStore:
         self._saves = 0
         self._passed_over: set[str] = set()
         self._reasons: dict[str, str] = {}
+        self._older_probes: list[str] = []
+        self._held: dict[str, bool] = {}
+        """For each checkpoint that is being read: whether its deletion is due."""
+        self._holding = threading.Lock()
 
     def names(self) -> list[str]:
         """All checkpoint folders, whole or not, newest first."""
-        found = filter(None, map(_CHECKPOINT.fullmatch, self._checkpoints.children()))
-        return [match[0] for match in sorted(found, key=lambda m: (_attempt_of(m), int(m[3])), reverse=True)]
+        return newest_first(self._checkpoints.children())
 
     def locate(self, name: str) -> Location:
         return self._checkpoints / name
@@ -82,6 +102,23 @@ class RunStore:
                 f"copy, or start afresh under another Run.name.{reasons}"
             )
         return None
+
+    def restore(self, copies: Mapping[str, Checkpoint]) -> None:
+        """Take the run's checkpoints back. Manifests go last, so that a cut restore resumes from none of them."""
+        for name, copy in copies.items():
+            for file in copy.file_names()[:-1]:
+                (self.locate(name) / file).write(copy.folder / file)
+        for name in newest_first(copies):
+            (self.locate(name) / MANIFEST).write(copies[name].folder / MANIFEST)
+        self._committed.write(b"")
+        self._passed_over -= copies.keys()
+
+    def stage(self, checkpoint: Checkpoint) -> Location:
+        """A copy of another run's checkpoint, which lasts as long as `probing`."""
+        copy = self.probe / "start"
+        for file in checkpoint.file_names():
+            (copy / file).write(checkpoint.folder / file)
+        return copy
 
     def usable_names(self) -> list[str]:
         return [name for name in self.names() if name not in self._passed_over]
@@ -131,23 +168,50 @@ class RunStore:
         if not self._committed.exists():
             self._committed.write(b"")
         self.check_claim()
-        for name in set(self.names()) - set(keep):
-            try:
-                (
-                    self.locate(name) / MANIFEST
-                ).remove()  # first, so that half a folder is never taken as whole
-                self.locate(name).remove()
-            except OSError as error:
-                log.warning("Could not delete the old checkpoint %s: %s", name, redact(str(error)))
+        unkept = set(self.names()) - set(keep)
+        with self._holding:
+            self._held |= dict.fromkeys(unkept & self._held.keys(), True)
+            unkept -= self._held.keys()
+        for name in unkept:
+            self._delete(name)
+        with suppress(CheckpointError):
+            while self._older_probes:  # of drivers that were killed
+                (self.folder / self._older_probes.pop()).remove()
+
+    @contextmanager
+    def holding(self, name: str) -> Iterator[None]:
+        """Put off this checkpoint's deletion, or an upload that is slower than the saves would never end."""
+        with self._holding:
+            self._held[name] = False
+        try:
+            yield
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        with self._holding:
+            due, self._held = [name for name, is_due in self._held.items() if is_due], {}
+        for name in due:
+            self._delete(name)
+
+    def _delete(self, name: str) -> None:
+        folder = self.locate(name)
+        try:
+            (folder / MANIFEST).remove()  # first, so that half a folder is never taken as whole
+            folder.remove()
+        except CheckpointError as error:
+            log.warning("Could not delete the old checkpoint %s: %s", name, error)
 
     @contextmanager
     def probing(self) -> Iterator[None]:
         """Prove that the storage takes writes, with a file that only those who share it can see."""
         (self.probe / "driver").write(b"")
         try:
+            others = set(self.folder.children()) - {self.probe.name}
+            self._older_probes = [name for name in others if name.startswith(_PROBE)]
             yield
         finally:
-            with suppress(OSError, CheckpointError):
+            with suppress(CheckpointError):
                 self.probe.remove()
                 if not self.folder.children():  # the run was refused before it began
                     self.folder.remove()

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,7 +39,8 @@ class WorkerActor:
     _worker: Worker | None = None
     _work_thread = 0
 
-    def start(self, recipe: Recipe) -> Whereabouts | Failure:
+    def start(self, recipe: Recipe, after: float = 0) -> Whereabouts | Failure:
+        time.sleep(after)
         return self._as_value(lambda: self._start(recipe))
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:

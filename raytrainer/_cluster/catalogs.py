@@ -5,8 +5,6 @@ Streaming needs actors, because an epoch's cursors must stay open from one windo
 """
 
 import itertools
-import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -27,6 +25,7 @@ from raytrainer._data.reader import Reader, blocks_of
 from raytrainer._errors import DataError
 from raytrainer._pickling import pickle_modules_by_name
 from raytrainer._settings import Plan
+from raytrainer._shipping import adopt_import_paths, import_paths
 
 T = TypeVar("T")
 
@@ -46,7 +45,7 @@ class _Sent:
     def of(cls, catalog: Catalog) -> Self:
         pickle_modules_by_name()
         try:
-            return cls(ray.put(catalog), [os.path.abspath(path) for path in sys.path])
+            return cls(ray.put(catalog), import_paths())
         except Exception as error:
             raise DataError(
                 f"The data set can't be sent to the cluster: {str(error).partition(chr(10))[0]}. Open files and "
@@ -54,7 +53,7 @@ class _Sent:
             ) from None
 
     def open(self) -> Catalog:
-        sys.path += [path for path in self.import_paths if path not in sys.path and os.path.isdir(path)]
+        adopt_import_paths(self.import_paths)
         try:
             return ray.get(self.ref)
         except ray.exceptions.RaySystemError as error:

@@ -21,6 +21,8 @@ class Member:
     starting: Any = None
     """The call that must end before it may join."""
     place: Whereabouts | None = None
+    refusal: str | None = None
+    """Why it is kept out."""
     leaving: bool = False
     gone: bool = False
     heartbeat: Any = None

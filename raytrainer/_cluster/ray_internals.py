@@ -34,11 +34,13 @@ def held_by_this_process() -> dict[str, float]:
 
 @contextmanager
 def starting_privately() -> Iterator[None]:
-    """A Ray that starts inside listens on loopback only, and doesn't share the caller's process group."""
+    """A Ray that starts inside listens on loopback only, calls nobody, and has process groups of its own."""
     constants, services = ray._private.ray_constants, ray._private.services
     with ExitStack() as stack:
         # Ray reads this switch from the environment at import, which has often happened already.
         stack.enter_context(patch.object(constants, "ENABLE_RAY_CLUSTER", False))
+        # With the dashboard off, its process would still start, and ask the cloud's metadata addresses where it is.
+        stack.enter_context(patch.object(services, "start_api_server", lambda *_, **__: ("", None)))
         # `timeout` and shells signal a whole group, and workers that die with the driver can't save. Only
         # on Linux does the kernel still end Ray's processes when the driver is killed.
         if sys.platform == "linux":

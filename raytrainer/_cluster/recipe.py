@@ -1,7 +1,5 @@
 """All that a new process needs to compute what the caller's would."""
 
-import os
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +16,7 @@ from raytrainer._engine.task import Task
 from raytrainer._errors import ConfigError
 from raytrainer._pickling import pickle_modules_by_name
 from raytrainer._settings import Plan
+from raytrainer._shipping import adopt_import_paths, import_paths
 from raytrainer._storage import Location
 
 
@@ -42,12 +41,12 @@ class Recipe:
     """For training: where to prove that the storage is shared."""
     trained: Any = None
     """For inference: a reference to the weights."""
-    import_paths: list[str] = field(default_factory=lambda: [os.path.abspath(path) for path in sys.path])
+    import_paths: list[str] = field(default_factory=import_paths)
     numerics: Numerics = field(default_factory=Numerics.current)
 
     def adopt(self) -> tuple[Callable[[], Task], torch.device]:
         """Set this process up."""
-        sys.path += [path for path in self.import_paths if path not in sys.path and os.path.isdir(path)]
+        adopt_import_paths(self.import_paths)
         with blaming(lambda: f"The worker on {ray.util.get_node_ip_address()}, importing the task,"):
             make_task = ray.cloudpickle.loads(self.pickled_task)
         keep_freed_memory()

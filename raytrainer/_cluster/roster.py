@@ -14,7 +14,7 @@ from raytrainer._cluster.actor import RemoteWorker
 from raytrainer._cluster.member import Member, MemberLostError, finished
 from raytrainer._cluster.recipe import Recipe
 from raytrainer._data.feed import View
-from raytrainer._errors import ClusterError
+from raytrainer._errors import ClusterError, UnsharedStorageError
 from raytrainer._settings import Cluster
 
 log = logging.getLogger(__name__)
@@ -23,6 +23,10 @@ _HEARTBEAT_SECONDS = 1.0
 _STARTING_SILENCE_SECONDS = 60.0  # loading a large library holds the GIL
 _DRAIN_CHECK_SECONDS = 0.25
 _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 20.0, 60.0
+_PROBE_AGAIN_SECONDS = 15.0
+
+Warn = Callable[[str], None]
+"""Is told that the driver's own node is about to go."""
 
 
 class WatchedTime:
@@ -39,12 +43,13 @@ class WatchedTime:
 
 
 class Roster:
-    def __init__(self, recipe: Recipe, cluster: Cluster) -> None:
+    def __init__(self, recipe: Recipe, cluster: Cluster, warn: Warn) -> None:
         self.members: list[Member] = []
         self.time = WatchedTime()
         self.view: View | None = None
         """The rows in use, which a newcomer fetches before it joins."""
         self._recipe, self._placement, self._cluster = recipe, recipe.placement, cluster
+        self._warn, self._own_node = warn, ray.get_runtime_context().get_node_id()
         self._drains_checked = 0.0
         self._failed_starts = 0
         self._wanted = self._count_wanted()
@@ -117,13 +122,26 @@ class Roster:
             self.members.append(Member(actor, starting=actor.start.remote(self._recipe)))
 
     def _advance_start(self, member: Member) -> None:
-        result = member.fetch(member.starting)
+        try:
+            result = member.fetch(member.starting)
+        except UnsharedStorageError as refusal:
+            self._keep_out(member, refusal)
+            return
         if member.place is None:
-            member.place = result
+            member.place, member.refusal = result, None
             member.starting = member.actor.call.remote("warm", self.view) if self.view else None
         else:
             member.starting = None
         self._failed_starts = 0
+
+    def _keep_out(self, member: Member, refusal: UnsharedStorageError) -> None:
+        """One bad node doesn't end a run that is under way. The actor stays, or Ray would put the next one there."""
+        if self.view is None:
+            raise refusal
+        if member.refusal is None:
+            log.warning("A new worker stays out until it reaches the storage. %s", refusal)
+        member.refusal = str(refusal)
+        member.starting = member.actor.start.remote(self._recipe, after=_PROBE_AGAIN_SECONDS)
 
     def _listen(self, member: Member, answered: bool) -> None:
         silence = self.time.now - member.asked_at
@@ -152,6 +170,8 @@ class Roster:
             self._wanted = self._count_wanted()
             for member in self.members:
                 member.leaving |= member.place is not None and member.place.node in draining
+            if self._own_node in draining:
+                self._warn("a notice to the driver's node")
 
     def _shortage(self) -> str:
         needs, free = self._placement.resources, ray.available_resources()
@@ -159,4 +179,4 @@ class Roster:
             f"{len(self.available)} of the {self._placement.least} needed are ready. Each takes "
             f"{', '.join(f'{amount:g} {name}' for name, amount in needs.items())}, and the cluster has "
             f"{', '.join(f'{free.get(name, 0):g} {name}' for name in needs)} free."
-        )
+        ) + "".join({f" {member.refusal}" for member in self.members if member.refusal})

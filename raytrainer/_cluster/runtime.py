@@ -14,7 +14,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raytrainer._cluster import ray_internals
 from raytrainer._cluster.placement import Capacity, Placement
 from raytrainer._errors import ClusterError
-from raytrainer._secrets import redact
 from raytrainer._settings import Cluster
 
 _CPUS_FOR_DATA = 2
@@ -89,7 +88,7 @@ def _start(cluster: Cluster, stack: ExitStack) -> bool:
             ray.init(address, logging_level=logging.ERROR)
     except Exception as error:
         remedy = "See Ray's logs." if address == "local" else "Check RAY_ADDRESS, or unset it to work here."
-        raise ClusterError(redact(f"Can't start or reach Ray at {address!r}: {error}\n{remedy}")) from None
+        raise ClusterError(f"Can't start or reach Ray at {address!r}: {error}\n{remedy}") from None
     return address == "local"
 
 

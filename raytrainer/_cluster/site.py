@@ -13,7 +13,7 @@ from raytrainer._cluster.catalogs import RayHost
 from raytrainer._cluster.crew import RayCrew
 from raytrainer._cluster.placement import Placement, place
 from raytrainer._cluster.recipe import Recipe
-from raytrainer._cluster.roster import Roster
+from raytrainer._cluster.roster import Roster, Warn
 from raytrainer._data.feed import Feed, IndexedFeed, check_not_empty
 from raytrainer._data.opening import open_for_training, open_in_order
 from raytrainer._data.sources import RayDataset, Source, Tables
@@ -27,8 +27,8 @@ MakeCrew = Callable[[Roster, Placement, Cluster], RayCrew]
 
 
 class RaySite:
-    def __init__(self, stack: ExitStack, plan: Plan, cluster: Cluster) -> None:
-        self._stack, self._plan, self._cluster = stack, plan, cluster
+    def __init__(self, stack: ExitStack, plan: Plan, cluster: Cluster, warn: Warn = lambda _: None) -> None:
+        self._stack, self._plan, self._cluster, self._warn = stack, plan, cluster, warn
         self._own = stack.enter_context(runtime.connected(cluster))
         stack.enter_context(ray_internals.without_alarms())
 
@@ -79,6 +79,6 @@ class RaySite:
         return RayHost(self._stack, idle, runtime.usable_cores() if self._own else None)
 
     def _start_crew(self, recipe: Recipe, make_crew: MakeCrew | None) -> RayCrew:
-        roster = Roster(recipe, self._cluster)
+        roster = Roster(recipe, self._cluster, self._warn)
         self._stack.callback(roster.close)
         return (make_crew or RayCrew)(roster, recipe.placement, self._cluster)

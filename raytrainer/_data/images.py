@@ -17,7 +17,6 @@ from raytrainer._data.listing import Entry
 from raytrainer._data.options import Options
 from raytrainer._data.precedent import Precedent
 from raytrainer._errors import DataError
-from raytrainer._secrets import redact
 
 _COLUMNS = ("image", "label", "path")
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
@@ -87,4 +86,4 @@ class ImageCatalog(RowCatalog):
             return np.asarray(image)
         except (Image.DecompressionBombError, OSError, SyntaxError, ValueError) as error:
             cause = "it is no image" if isinstance(error, Image.UnidentifiedImageError) else error
-            raise DataError(redact(f"Can't read {entry}: {cause}. Replace the file, or remove it.")) from None
+            raise DataError(f"Can't read {entry}: {cause}. Replace the file, or remove it.") from None

@@ -14,7 +14,6 @@ from pyarrow import fs as pafs
 
 from raytrainer._data.options import Format, Options
 from raytrainer._errors import DataError
-from raytrainer._secrets import redact
 from raytrainer._storage import Location
 
 log = logging.getLogger(__name__)
@@ -83,8 +82,8 @@ def reading(file: Entry | Location, kind: str = "") -> Iterator[None]:
     except (OSError, pa.ArrowException, UnicodeError) as error:
         cause = str(error).strip().rstrip(".")[:500]
         raise DataError(
-            redact(f"Can't read {file}{kind and ' as '}{kind}: {cause}. ")
-            + "Replace the file if it is damaged or cut short, or state its format with rt.Files(format=...)."
+            f"Can't read {file}{kind and ' as '}{kind}: {cause}. "
+            "Replace the file if it is damaged or cut short, or state its format with rt.Files(format=...)."
         ) from None
 
 

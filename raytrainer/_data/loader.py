@@ -12,6 +12,7 @@ import numpy as np
 
 from raytrainer._data.feed import Block, View
 from raytrainer._data.gather import Loaded, gather
+from raytrainer._data.threads import on_a_spare_thread
 
 Columns = dict[str, np.ndarray]
 
@@ -50,7 +51,7 @@ class Loader:
             except Exception as error:
                 ready.put(error)
 
-        threading.Thread(target=produce, name="raytrainer-loader", daemon=True).start()
+        on_a_spare_thread(produce)
         try:
             while (item := _next(ready, idle)) is not None:
                 if isinstance(item, Exception):

@@ -18,7 +18,6 @@ from raytrainer._data.options import Options
 from raytrainer._data.precedent import Precedent
 from raytrainer._data.reader import blocks_of
 from raytrainer._errors import DataError
-from raytrainer._secrets import redact
 from raytrainer._settings import Plan
 
 _BLOCK_BYTES = 1 << 27
@@ -71,9 +70,7 @@ def read_whole(options: Options) -> pa.Table:
     source = _open_files(options, "given")
     catalog = source.survey() if isinstance(source, Listed) else source
     if not catalog.rows:
-        raise DataError(
-            redact(f"There are no rows in {', '.join(options.listed_paths[:3])}. Check the files.")
-        )
+        raise DataError(f"There are no rows in {', '.join(options.listed_paths[:3])}. Check the files.")
     return pa.concat_tables(blocks_of(catalog, range(catalog.rows)))
 
 

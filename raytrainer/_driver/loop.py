@@ -91,7 +91,7 @@ class Driver:
         if ends_epoch or self._progress.step > step:
             with self._saving_if_a_callback_fails():
                 self._at_boundary(ends_epoch)
-        if not self._is_finished():
+        if not self._is_finished() and not self._session.signals.received:
             self._regrouper.tend()
 
     def _at_boundary(self, ends_epoch: bool) -> None:
@@ -263,6 +263,6 @@ class Driver:
     def _tell_of_signal(self) -> None:
         if self._session.signals.received and not self._told_of_signal:
             self._told_of_signal = True
-            log.warning(
-                "Got %s: stopping to save. Ctrl-C ends the run at once.", self._session.signals.received
-            )
+            received = self._session.signals.received
+            impatient = " Another ends the run at once." if received == "SIGINT" else ""
+            log.warning("Got %s: stopping to save.%s", received, impatient)

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 
 from raytrainer._checkpoint.format import MANIFEST, Checkpoint
 from raytrainer._checkpoint.store import RunStore
@@ -46,32 +47,43 @@ class Start:
     """Whether it is in the run's own folder, rather than `Run.resume_from`."""
 
 
+Fetch = Callable[[str], Location]
+"""Puts a checkpoint that the user named where the workers reach it. It may restore the run's own."""
+
+
 class Origin:
-    def __init__(self, store: RunStore, run: Run) -> None:
-        self._store, self._run = store, run
+    def __init__(self, store: RunStore, run: Run, fetch: Fetch) -> None:
+        self._store, self._run, self._fetch = store, run, cache(fetch)
 
     def start(self) -> Start | None:
         """The run's newest sound checkpoint, else `Run.resume_from`, else None for step 0."""
-        while checkpoint := self._store.newest():
-            try:
-                return _start_at(checkpoint, own=True)
-            except DamagedError as damage:
-                self._store.pass_over(checkpoint.folder.name, damage)
         if self._run.resume_from is None:
-            return None
+            return self._own()
+        with suppress(CheckpointError):  # it comes again below, unless the fetch mends it
+            if own := self._own():
+                return own
         with naming_the_remedy():
-            return _start_at(open_checkpoint(Location.parse(self._run.resume_from)), own=False)
+            given = self._fetch(self._run.resume_from)
+            return self._own() or _start_at(open_checkpoint(given), own=False)
 
     def initial_weights(self) -> Checkpoint | None:
-        return (
-            open_checkpoint(Location.parse(self._run.initial_weights)) if self._run.initial_weights else None
-        )
+        given = self._run.initial_weights
+        with naming_the_remedy():
+            return open_checkpoint(self._fetch(given)) if given else None
 
     def check(self, start: Start, facts: Facts, *, only: tuple[str, ...] = ("",)) -> list[str]:
         """The accepted changes among the facts whose names begin as in `only`."""
         manifest = start.checkpoint.manifest
         before = {key: value for key, value in manifest["facts"].items() if key.startswith(only)}
         return check_changes(before, facts, self._run.allow_changes, manifest["name"])
+
+    def _own(self) -> Start | None:
+        while checkpoint := self._store.newest():
+            try:
+                return _start_at(checkpoint, own=True)
+            except DamagedError as damage:
+                self._store.pass_over(checkpoint.folder.name, damage)
+        return None
 
 
 def identify(start: Start | None, name: str, folder_token: str, facts: Facts) -> str:

@@ -8,7 +8,7 @@ from raytrainer._checkpoint.store import RunStore
 from raytrainer._driver.books import Books
 from raytrainer._driver.callbacks import Callbacks
 from raytrainer._driver.facts import facts_of_settings
-from raytrainer._driver.origin import Origin, Start
+from raytrainer._driver.origin import Fetch, Origin, Start
 from raytrainer._driver.reporter import Outcome, Reporter
 from raytrainer._driver.result import Recovery, Result
 from raytrainer._driver.saver import Saver
@@ -25,12 +25,13 @@ class Session:
         store: RunStore,
         callbacks: Callbacks,
         reporters: Sequence[Reporter],
+        fetch: Fetch,
     ) -> None:
         self.plan, self.cluster, self.run, self.store, self.reporters = plan, cluster, run, store, reporters
         self.name = store.folder.name
         self.books = Books(callbacks, reporters)
         self.saver = Saver(store, self.books, reporters, run.keep_last)
-        self.origin = Origin(store, run)
+        self.origin = Origin(store, run, fetch)
         self.signals = Signals()
         self.facts = facts_of_settings(plan, run)
         self.identity = ""

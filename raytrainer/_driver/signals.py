@@ -34,13 +34,16 @@ class Signals:
         for number in _SIGNALS if _on_main_thread() else ():
             signal.signal(number, self._handle)
 
-    def _handle(self, number: int, _: FrameType | None) -> None:
+    def receive(self, what: str) -> None:
         if self.received is None:
-            self.received = signal.Signals(number).name
+            self.received = what
             if not self.patient:
                 raise StopNow
-        elif number == signal.SIGINT:  # supervisors repeat SIGTERM, and mean no more by it
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        if self.received and number == signal.SIGINT:  # supervisors repeat SIGTERM, and mean no more by it
             raise KeyboardInterrupt
+        self.receive(signal.Signals(number).name)
 
 
 def _on_main_thread() -> bool:

@@ -21,6 +21,7 @@ from raytrainer._driver.reporter import Opening, Outcome, Reporter, Status
 from raytrainer._driver.result import Recovery, Result
 from raytrainer._engine.profile import Profile
 from raytrainer._settings import Cluster, Plan, Run
+from raytrainer._shipping import is_submitted
 from raytrainer._storage import Location
 from raytrainer._tracking import tables
 from raytrainer._tracking.gauge import Gauge, counted, duration
@@ -56,6 +57,8 @@ class ConsoleReporter(Reporter):
             logger.addHandler(handler)
         self.say(f"Run {self._folder.name}", "bold")
         self.say(f"  stored in {self._folder}", "dim")
+        if is_submitted() and not self._run.name:
+            self.say("This job has no Run.name, so a retry would start afresh. Pass --run.name.", "yellow")
         if self._cluster.workers != 0:
             self.say("  starting the workers", "dim")
         try:

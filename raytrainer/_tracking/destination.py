@@ -1,17 +1,19 @@
 """Which MLflow store a run goes to. Deciding that needs no MLflow."""
 
+import logging
 import os
 import shlex
 import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 from urllib.parse import quote, unquote, urlsplit
 
 from raytrainer._errors import ConfigError
-from raytrainer._secrets import redact
+from raytrainer._secrets import without_credentials
 from raytrainer._settings import Run
+from raytrainer._shipping import check_lasting
 
 _SQLITE = "sqlite:///"
 
@@ -20,8 +22,19 @@ def home() -> Path:
     return Path.home() / ".raytrainer"
 
 
-def default_storage() -> Path:
-    return home() / "runs"
+def default_storage() -> str:
+    return os.environ.get("RAYTRAINER_STORAGE") or str(home() / "runs")
+
+
+def import_mlflow() -> Any:
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    quiet = "mlflow" not in sys.modules and "MLFLOW_LOGGING_LEVEL" not in os.environ
+    import mlflow
+
+    if quiet:
+        logging.getLogger("mlflow").setLevel(logging.WARNING)
+    return mlflow
 
 
 @dataclass(frozen=True)
@@ -35,10 +48,12 @@ class Destination:
         uri = run.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or default
         if urlsplit(uri).scheme in ("", "file") and uri != "databricks":
             raise ConfigError(
-                f"The tracking URI {redact(uri)!r} names a file store, which MLflow refuses. Use a server's "
+                f"The tracking URI {uri!r} names a file store, which MLflow refuses. Use a server's "
                 "address, sqlite:///path/to/mlflow.db, or Run(track=False)."
             )
-        return cls(uri, run.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "raytrainer")
+        destination = cls(uri, run.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "raytrainer")
+        check_lasting(str(destination.database), "The MLflow database", "Use a server, or an absolute path.")
+        return destination
 
     @property
     def database(self) -> Path | None:
@@ -49,8 +64,8 @@ class Destination:
 
     def how_to_open(self) -> str:
         if self.uri.startswith(("http://", "https://", "databricks")):
-            return redact(self.uri)
+            return without_credentials(self.uri)
         beside_python = Path(sys.executable).with_name("mlflow")
         on_path = shutil.which("mlflow") == str(beside_python) or not beside_python.exists()
         program = "mlflow" if on_path else str(beside_python)
-        return shlex.join([program, "ui", "--backend-store-uri", redact(self.uri)])
+        return shlex.join([program, "ui", "--backend-store-uri", without_credentials(self.uri)])

@@ -1,47 +1,32 @@
-"""Every call to MLflow. Any of them may block or raise, so only the tracker's thread makes them."""
+"""One MLflow run. Any call may block or raise, so only the tracker's thread makes them."""
 
 import hashlib
-import logging
 import os
 import re
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import filelock
-from pyarrow import fs as pafs
 
 from raytrainer import _served
-from raytrainer._checkpoint.format import MANIFEST, Checkpoint
+from raytrainer._checkpoint.format import Checkpoint
 from raytrainer._checkpoint.trained import Trained
 from raytrainer._driver.history import Point
-from raytrainer._errors import CheckpointError
-from raytrainer._secrets import redact
 from raytrainer._storage import Location
-from raytrainer._tracking.destination import Destination
+from raytrainer._tracking.artifacts import Artifacts
+from raytrainer._tracking.destination import Destination, import_mlflow
 from raytrainer._tracking.model import PACKAGE, PackedTask
 
 IDENTITY_TAG = "raytrainer.identity"
 MOST_POINTS_PER_CALL = 1000
 _MOST_PARAMS_PER_CALL = 100
 _LONGEST_KEY, _LONGEST_VALUE = 250, 6000
-_CHECKPOINTS, _MODEL = "checkpoints", "model"
+_MODEL = "model"
 _CHECKPOINT_TAG = "raytrainer.checkpoint"
 _AS_MODEL_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on GenAI traces
-
-
-def _import_mlflow() -> Any:
-    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-    quiet = "mlflow" not in sys.modules and "MLFLOW_LOGGING_LEVEL" not in os.environ
-    import mlflow
-
-    if quiet:
-        logging.getLogger("mlflow").setLevel(logging.WARNING)
-    return mlflow
 
 
 def accepted_key(key: str) -> str:
@@ -56,7 +41,7 @@ class MlflowRun:
     """Finds or makes the MLflow run, and learns how far it has got."""
 
     def __init__(self, destination: Destination, name: str, identity: str) -> None:
-        self._mlflow = _import_mlflow()
+        self._mlflow = import_mlflow()
         database = destination.database
         if database:
             database.parent.mkdir(parents=True, exist_ok=True)
@@ -72,11 +57,10 @@ class MlflowRun:
         )
         self.id: str = run.info.run_id
         self._experiment_id = experiment
-        self._uri, self._artifact_uri = destination.uri, run.info.artifact_uri
+        self.artifacts = Artifacts(run.info.artifact_uri, destination)
         self._params: dict[str, str] = run.data.params
         # MLflow can't delete a point, so replayed steps are skipped by a high-water mark for each key.
         self._marks = {metric.key: metric.step for metric in run.data.to_proto().metrics}
-        self._uploaded: dict[str, bool] | None = None
 
     def set_status(self, status: str) -> None:
         if status == "RUNNING":
@@ -117,32 +101,6 @@ class MlflowRun:
             self._client.log_batch(self.id, metrics=metrics, synchronous=True)
         self._marks = marks
 
-    def upload(self, file: Location, folder: str) -> None:
-        if file.is_local:
-            self._client.log_artifact(self.id, file.path, folder)
-            return
-        with tempfile.TemporaryDirectory() as scratch:
-            copy = os.path.join(scratch, file.name)
-            pafs.copy_files(file.path, copy, source_filesystem=file.filesystem)
-            self._client.log_artifact(self.id, copy, folder)
-
-    def mirror(self, kept: Sequence[Location], between_files: Callable[[], None]) -> bool:
-        """Take one step towards holding just the kept checkpoints, newest first. False when it does."""
-        uploaded = self._list_checkpoints()
-        if missing := [folder for folder in kept if not uploaded.get(folder.name)]:
-            folder = missing[-1]
-            uploaded[folder.name] = False
-            for name in Checkpoint.open(folder).file_names():
-                self.upload(folder / name, f"{_CHECKPOINTS}/{folder.name}")
-                between_files()
-            uploaded[folder.name] = True
-        # Once a newer one is whole here, and so never the last copy.
-        stale = uploaded.keys() - {folder.name for folder in kept} if kept else set()
-        for name in stale:
-            self._repository().delete_artifacts(f"{_CHECKPOINTS}/{name}")
-            del uploaded[name]
-        return bool(missing)
-
     def log_model(self, task: PackedTask, folder: Location) -> None:
         """Once for each checkpoint. `runs:/<id>/model` then gives the newest."""
         client = self._client
@@ -171,25 +129,6 @@ class MlflowRun:
             client.log_outputs(self.id, [output])
         client.finalize_logged_model(model.model_id, "READY")
 
-    def _list_checkpoints(self) -> dict[str, bool]:
-        """Each checkpoint folder in MLflow, and whether it is whole."""
-        if self._uploaded is None:
-            folders = [entry.path for entry in self._client.list_artifacts(self.id, _CHECKPOINTS)]
-            self._uploaded = {
-                folder.rpartition("/")[2]: any(
-                    entry.path.endswith(f"/{MANIFEST}")
-                    for entry in self._client.list_artifacts(self.id, folder)
-                )
-                for folder in folders
-            }
-        return self._uploaded
-
-    def _repository(self) -> Any:
-        """The client can't delete artifacts."""
-        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-
-        return get_artifact_repository(self._artifact_uri, tracking_uri=self._uri)
-
     def _experiment(self, destination: Destination) -> str:
         if experiment := self._client.get_experiment_by_name(destination.experiment):
             if experiment.lifecycle_stage != "active":
@@ -200,16 +139,3 @@ class MlflowRun:
         # An embedded store would put artifacts under the working directory.
         beside = destination.database and (destination.database.parent / "mlartifacts").as_uri()
         return self._client.create_experiment(destination.experiment, beside, _AS_MODEL_TRAINING)
-
-
-def download(uri: str, destination: Destination, into: Path) -> str:
-    """Fetch the artifacts behind a `runs:/` URI, and return their folder."""
-    try:
-        return _import_mlflow().artifacts.download_artifacts(
-            uri, dst_path=str(into), tracking_uri=destination.uri
-        )
-    except Exception as error:
-        raise CheckpointError(
-            redact(f"Can't fetch {uri} from {destination.uri}: {error}\n")
-            + "Use runs:/<run id>/checkpoints/<name>, and set MLFLOW_TRACKING_URI to the store that has the run."
-        ) from None

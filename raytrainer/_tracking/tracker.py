@@ -18,12 +18,12 @@ from typing import Any
 import pyarrow as pa
 
 from raytrainer._checkpoint.format import MANIFEST
-from raytrainer._checkpoint.store import SupersededError
+from raytrainer._checkpoint.store import RunStore, SupersededError
 from raytrainer._driver.history import Point
 from raytrainer._driver.reporter import Opening, Outcome, Reporter
 from raytrainer._driver.result import Recovery, Result
 from raytrainer._engine.profile import Profile
-from raytrainer._errors import CheckpointError, DamagedError
+from raytrainer._errors import CheckpointError
 from raytrainer._secrets import redact
 from raytrainer._settings import Cluster
 from raytrainer._storage import Location
@@ -41,15 +41,10 @@ _FLUSH_SECONDS, _ABORT_SECONDS, _SLOW_BYTES_PER_SECOND = 30.0, 0.5, 5e6
 
 class Tracker(Reporter):
     def __init__(
-        self,
-        destination: Destination,
-        folder: Location,
-        cluster: Cluster,
-        check_claim: Callable[[], None],
-        model: PackedTask | None = None,
+        self, destination: Destination, store: RunStore, cluster: Cluster, model: PackedTask | None = None
     ) -> None:
-        self._destination, self._folder, self._cluster = destination, folder, cluster
-        self._check_claim, self._model = check_claim, model
+        self._destination, self._cluster, self._model = destination, cluster, model
+        self._store, self._folder = store, store.folder
         self._model_checkpoint: Location | None = None
         self._points: deque[Point] = deque()
         self._chores: deque[Callable[[MlflowRun], None]] = deque()
@@ -92,7 +87,7 @@ class Tracker(Reporter):
         self._chores.append(lambda run: run.set_tags({f"raytrainer.recovery.{len(recoveries)}": text}))
 
     def profiled(self, profile: Profile, steps: int, trace: Location) -> None:
-        self._chores.append(lambda run: run.upload(trace, "profile"))
+        self._chores.append(lambda run: run.artifacts.upload(trace, "profile"))
 
     def ended(self, outcome: Outcome, result: Result) -> None:
         if self._thread is None:
@@ -108,6 +103,7 @@ class Tracker(Reporter):
             self._flush(self._thread, _ABORT_SECONDS if outcome == "aborted" else self._patience())
         finally:
             self._abandoned = True
+            self._store.release()
 
     def _flush(self, thread: threading.Thread, patience: float) -> None:
         began, told = time.monotonic(), False
@@ -167,19 +163,23 @@ class Tracker(Reporter):
             self._last_success = time.monotonic()
             self._send(run)
 
-        while not self._abandoned:
-            kept = self._checkpoints
-            try:
-                if not run.mirror(kept, after_a_file):
-                    return
-            except (DamagedError, OSError):
-                if all((folder / MANIFEST).exists() for folder in kept):
-                    raise
-                return  # retention was quicker than the upload, so a newer checkpoint is on its way
+        while (kept := self._checkpoints) and not self._abandoned:
+            missing = [folder for folder in kept if folder.name not in run.artifacts.whole_checkpoints()]
+            for folder in missing[-1:]:  # the newest, so that a slow server skips the others
+                try:
+                    with self._store.holding(folder.name):
+                        run.artifacts.upload_checkpoint(folder, after_a_file)
+                except (CheckpointError, OSError):
+                    if (folder / MANIFEST).exists():
+                        raise
+                    return  # retention was quicker, so a newer checkpoint is on its way
+            run.artifacts.prune([folder.name for folder in kept])
+            if not missing:
+                return
 
     def _send(self, run: MlflowRun) -> None:
         """Nothing leaves a queue until MLflow has it."""
-        self._check_claim()
+        self._store.check_claim()
         while self._chores and not self._abandoned:
             self._chores[0](run)
             self._chores.popleft()

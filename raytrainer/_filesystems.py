@@ -1,0 +1,49 @@
+"""From a URI to a filesystem: pyarrow's own where it has one, and else fsspec's."""
+
+import re
+import threading
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import fs as pafs
+
+
+def is_uri(text: str) -> bool:
+    """Also fsspec's chains, such as dir::s3://bucket."""
+    return bool(re.match(r"(\w+::)*[A-Za-z][\w+.-]+://", text))
+
+
+def open_filesystem(uri: str) -> tuple[Any, str]:
+    """The filesystem, and the path on it."""
+    if not uri.startswith("fsspec+"):
+        with suppress(pa.ArrowInvalid):
+            return pafs.FileSystem.from_uri(uri)
+    handler = _Fsspec(uri.removeprefix("fsspec+"))
+    return pafs.PyFileSystem(handler), handler.path
+
+
+class _Fsspec(pafs.FSSpecHandler):  # type: ignore[misc]
+    """fsspec caches listings, which would hide a newer driver, and its blocking clients serve one thread."""
+
+    def __init__(self, uri: str) -> None:
+        self._uri, self._per_thread = uri, threading.local()
+        self._per_thread.fs, self.path = self._connect()
+        self._shared = self._connect(use_listings_cache=False)[0] if self._per_thread.fs.async_impl else None
+
+    def __reduce__(self) -> tuple[type["_Fsspec"], tuple[str]]:
+        return _Fsspec, (self._uri,)
+
+    @property
+    def fs(self) -> Any:
+        if self._shared is not None:
+            return self._shared
+        if not hasattr(self._per_thread, "fs"):
+            self._per_thread.fs = self._connect()[0]
+        self._per_thread.fs.invalidate_cache()
+        return self._per_thread.fs
+
+    def _connect(self, **options: Any) -> tuple[Any, str]:
+        import fsspec
+
+        return fsspec.core.url_to_fs(self._uri, skip_instance_cache=True, **options)
