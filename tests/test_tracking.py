@@ -155,3 +155,15 @@ def test_a_recovery_is_recorded_with_the_worker_count_and_the_useful_share(track
     assert json.loads(data.tags["raytrainer.recovery.1"]) == asdict(result.recoveries[0])
     assert (data.metrics["perf/workers"], 0 < data.metrics["perf/useful_share"] < 1) == (1, True)
     assert_mirrors(MlflowClient(uri), result)
+
+
+def test_the_environments_secrets_reach_no_param_and_no_error(tracked, the_run, monkeypatch):
+    def leak(event):
+        if isinstance(event, rt.events.Validated):
+            raise PermissionError("0123456789abcdef is not valid for https://me:hunter2@hub/models")
+
+    monkeypatch.setenv("ANY_TOKEN", "0123456789abcdef")
+    with pytest.raises(rt.TaskError, match=r"\*\*\* is not valid for https://hub/models") as failure:
+        tracked(Mlp, table(), table(9), params={"login": "0123456789abcdef"}, callbacks=[leak])
+    assert "hunter2" not in str(failure.value)
+    assert the_run().data.params["login"] == "***"

@@ -2,15 +2,17 @@
 
 import os
 import secrets
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import psutil
+import requests
 
 import raytrainer as rt
 from raytrainer._cluster.crew import RayCrew
-from support.processes import Child, free_port, program
+from support.processes import Child, free_ports, program, wait_until
 from support.tasks import Noisy
 
 LOOPBACK = "127.0.0.2"  # Ray would swap 127.0.0.1 for the machine's outside address
@@ -18,22 +20,29 @@ _STARTED = "Ray runtime started"
 
 
 class Nodes:
-    """A head with no CPUs, so that workers run only on the nodes that are added. `fit` will use it."""
+    """A head with no CPUs, so that workers run only on the nodes that are added. `fit` will use it.
 
-    def __init__(self, monkeypatch, host=LOOPBACK):
-        self.address = f"{host}:{free_port()}"
-        self._children = []
+    With `jobs`, it has a dashboard to submit to.
+    """
+
+    def __init__(
+        self, monkeypatch, host=LOOPBACK, *, port=None, jobs=False, python=sys.executable, flags=(), cwd=None
+    ):
+        any_port, client_port, dashboard_port, agent_port = free_ports(4)
+        port = port or any_port
+        self.address, self.dashboard = f"{host}:{port}", f"http://127.0.0.1:{dashboard_port}"
+        self._children, self._python, self._cwd = [], python, cwd
         monkeypatch.setenv("RAY_ADDRESS", self.address)
         monkeypatch.setenv("RAY_AUTH_MODE", "token")
         monkeypatch.setenv("RAY_AUTH_TOKEN", os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex())
-        options = [
-            "--head",
-            f"--port={self.address.partition(':')[2]}",
-            "--include-dashboard=false",
-            f"--ray-client-server-port={free_port()}",
-        ]
-        self.head = self._start(host, [*options, "--num-cpus=0"], ())
-        self.head.wait_for(_STARTED)
+        options = ["--head", "--num-cpus=0", f"--port={port}", f"--ray-client-server-port={client_port}"]
+        options += [f"--include-dashboard={jobs}", f"--dashboard-port={dashboard_port}"]
+        self.head = self._start(host, [*options, f"--dashboard-agent-listen-port={agent_port}", *flags])
+        try:
+            self.head.wait_for(_STARTED)
+        except BaseException:
+            self.head.kill()
+            raise
 
     def __enter__(self):
         return self
@@ -42,29 +51,63 @@ class Nodes:
         for child in reversed(self._children):
             child.kill()
 
-    def add(self, cpus=1, host=LOOPBACK, within=()):
-        return self._start(host, [f"--address={self.address}", f"--num-cpus={cpus}"], within)
+    def add(self, cpus=1, host=LOOPBACK, within=(), cwd=None):
+        options = [f"--address={self.address}", f"--num-cpus={cpus}", "--dashboard-agent-listen-port=0"]
+        return self._start(host, options, within, cwd)
 
     def holding(self, process):
         return next(child for child in self._children if process in child.family())
 
-    def _start(self, host, options, within):
+    def _start(self, host, options, within=(), cwd=None):
         # Nodes that share a temp folder delete each other's files.
         folder = tempfile.mkdtemp(dir=os.environ["RAY_TMPDIR"], prefix="")
-        env = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
-        ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
-        command = [
-            *within,
-            program("ray"),
-            "start",
-            "--block",
-            f"--node-ip-address={host}",
-            f"--temp-dir={folder}",
-        ]
-        self._children.append(
-            Child([*command, *ports, "--object-store-memory=200000000", *options], f"{folder}/log", env=env)
-        )
+        path = f"{Path(self._python).parent}:{os.environ['PATH']}"
+        env = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "PATH": path}
+        command = [*within, self._python, program("ray"), "start", "--block", f"--node-ip-address={host}"]
+        command += [f"--temp-dir={folder}", "--min-worker-port=0", "--max-worker-port=0"]
+        command += ["--object-store-memory=200000000", *options]
+        self._children.append(Child(command, f"{folder}/log", env=env, cwd=cwd or self._cwd))
         return self._children[-1]
+
+
+class Submitted:
+    """A job, sent by the `ray job submit` command, which goes on to follow its log."""
+
+    def __init__(self, nodes, folder, *entrypoint, flags=("--working-dir=.",)):
+        self.id = secrets.token_hex(4)
+        command = [
+            program("ray"),
+            "job",
+            "submit",
+            f"--address={nodes.dashboard}",
+            f"--submission-id={self.id}",
+        ]
+        env = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+        self.child = Child(
+            [*command, *flags, "--", *entrypoint], nodes.head.log.with_name(self.id), cwd=folder, env=env
+        )
+        self._url = f"{nodes.dashboard}/api/jobs/{self.id}"
+        self._headers = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
+        nodes._children.append(self.child)
+        self._logs = nodes.head.log.parent / "session_latest" / "logs" / f"job-driver-{self.id}.log"
+
+    @property
+    def log(self):
+        """From the head's disk: the command gets it a second later, and not at all from a head that is going."""
+        return self._logs.read_text() if self._logs.exists() else ""
+
+    def wait_for(self, text):
+        wait_until(lambda: text in self.log or self.child.process.poll() is not None, repr(text))
+        assert text in self.log, self.child.output
+
+    def stop(self):
+        requests.post(f"{self._url}/stop", headers=self._headers, timeout=60).raise_for_status()
+
+    def outcome(self):
+        """The job's status, and its driver's exit status."""
+        self.child.process.wait(200)
+        info = requests.get(self._url, headers=self._headers, timeout=60).json()
+        return info["status"], info["driver_exit_code"]
 
 
 class Unhurried(Noisy):

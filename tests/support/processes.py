@@ -1,10 +1,13 @@
 """Real processes that a test starts, and ends by their ids."""
 
 import contextlib
+import shutil
 import socket
 import subprocess
 import sys
+import sysconfig
 import time
+import venv
 from pathlib import Path
 
 import psutil
@@ -17,15 +20,29 @@ def program(name):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    return free_ports(1)[0]
 
 
-def wait_until(condition, what, seconds=120):
+def free_ports(count):
+    with contextlib.ExitStack() as held:  # all at once, so that they differ
+        return [
+            held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
+        ]
+
+
+def python_without_raytrainer(folder):
+    """A new environment that sees every other package of this one. Returns its interpreter."""
+    venv.create(folder, symlinks=True)
+    (packages,) = Path(folder).glob("lib/*/site-packages")
+    (packages / "others.pth").write_text(sysconfig.get_path("purelib"))  # whose own .pth files aren't read
+    return Path(folder, "bin", "python")
+
+
+def wait_until(condition, what, seconds=120, every=0.02):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(every)
     return value
 
 
@@ -80,3 +97,11 @@ class Child:
     def wait_for(self, text):
         wait_until(lambda: text in self.output or self.process.poll() is not None, repr(text))
         assert text in self.output, self.output
+
+
+def can_make_namespaces():
+    tools = all(map(shutil.which, ["ip", "unshare", "nsenter"]))
+    return (
+        tools
+        and subprocess.run(["unshare", "--net", "true"], capture_output=True, check=False).returncode == 0
+    )

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from raytrainer import _served
-from support.processes import ROOT, Child, is_running, wait_until
+from support.processes import ROOT, Child, can_make_namespaces, is_running, wait_until
 
 
 @pytest.fixture
@@ -48,6 +48,19 @@ def test_the_demo_reaches_95_percent_on_two_actors_with_no_chatter(job):
     assert float(re.findall(r"valid/accuracy ([\d.]+)", demo.output)[-1]) >= 0.95
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert not re.search(r"INFO|WARN|Warning|pid=|\[W\d", demo.output), demo.output
+
+
+def test_a_local_run_calls_nobody_though_nothing_tells_it_not_to(tmp_path):
+    """In a network of its own, where the kernel counts each attempt to reach another address."""
+    if not can_make_namespaces():
+        pytest.skip("needs root, iproute2 and util-linux")
+    script = 'ip link set lo up && "$@" && cat /proc/net/snmp'
+    command = ["unshare", "--net", "sh", "-c", script, "sh", sys.executable, ROOT / "jobs" / "digits.py"]
+    env = {"HOME": str(tmp_path), "PATH": os.environ["PATH"], "RAY_TMPDIR": os.environ["RAY_TMPDIR"]}
+    with Child([*command, "--plan.epochs=1", "--cluster.workers=1"], tmp_path / "output", env=env) as demo:
+        assert demo.process.wait(200) == 0, demo.output
+    names, counts = (line.split() for line in demo.output.splitlines() if line.startswith("Ip:"))
+    assert counts[names.index("OutNoRoutes")] == "0"
 
 
 def test_ctrl_c_and_sigterm_save_and_the_same_command_resumes_on_four_workers(job):

@@ -1,10 +1,7 @@
 """The driver, the whole cluster and the MLflow server go away, and nothing is lost or doubled."""
 
-import os
 import signal
 import sys
-import urllib.request
-from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -17,7 +14,7 @@ from support.mlflow import artifact_names, assert_mirrors, only_run
 from support.nodes import Nodes, Unhurried
 from support.plain import assert_same_run, interrupted
 from support.pool import split_settings
-from support.processes import ROOT, Child, free_port, program, wait_until
+from support.processes import ROOT, Child, wait_until
 from support.tasks import Noisy, table
 
 JOB = """
@@ -32,43 +29,6 @@ folder, uri = sys.argv[1:]
 settings = {"bitwise": True, "name": "run", "checkpoint_every": 25, "track": True, "tracking_uri": uri, "workers": 2}
 rt.fit(partial(Unhurried, folder), table(2400), table(50), **split_settings(folder + "/runs", settings))
 """
-
-
-class Server:
-    """A real `mlflow server` with proxied artifacts."""
-
-    def __init__(self, folder):
-        self.port, self.folder, self.child = free_port(), folder, None
-        self.uri = f"http://127.0.0.1:{self.port}"
-
-    def start(self):
-        stores = [
-            f"--backend-store-uri=sqlite:///{self.folder}/db",
-            f"--artifacts-destination={self.folder}/files",
-        ]
-        command = [
-            program("mlflow"),
-            "server",
-            "--host=127.0.0.1",
-            f"--port={self.port}",
-            "--workers=1",
-            *stores,
-        ]
-        env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-        self.child = Child(command, self.folder / "log", cwd=self.folder, env=env)
-        wait_until(self._answers, "the MLflow server")
-
-    def _answers(self):
-        with suppress(OSError), urllib.request.urlopen(f"{self.uri}/health", timeout=5):
-            return True
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    server = Server(tmp_path_factory.mktemp("server"))
-    server.start()
-    yield server
-    server.child.kill()
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """A node behind a link that is cut. The whole cluster lives in network namespaces of the test's own."""
 
 import os
-import shutil
 import subprocess
 import sys
 from functools import partial
@@ -14,7 +13,7 @@ import raytrainer as rt
 from support.nodes import Director, Nodes, Unhurried
 from support.plain import assert_same_run
 from support.pool import split_settings
-from support.processes import Child, is_running, wait_until
+from support.processes import Child, can_make_namespaces, is_running, wait_until
 from support.tasks import table
 
 INSIDE = "RAYTRAINER_TEST_OWN_NETWORK"
@@ -23,14 +22,6 @@ HEAD, FAR = "10.77.0.1", "10.77.0.2"
 
 def ip(command, within=()):
     subprocess.run([*within, "ip", *command.split()], check=True)
-
-
-def can_make_namespaces():
-    tools = all(map(shutil.which, ["ip", "unshare", "nsenter"]))
-    return (
-        tools
-        and subprocess.run(["unshare", "--net", "true"], capture_output=True, check=False).returncode == 0
-    )
 
 
 def test_a_node_that_is_cut_off_is_put_out_and_cannot_come_back(tmp_path, monkeypatch, request):

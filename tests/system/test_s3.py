@@ -1,60 +1,28 @@
-"""Data and checkpoints on a real S3 server."""
-
-import contextlib
-import shutil
-import socket
+"""Data on a real S3 server."""
 
 import pytest
-from pyarrow import fs
 
 import raytrainer as rt
 from raytrainer._cluster import catalogs
 from support.files import FLAT, WRITERS, write_images
 from support.plain import assert_same_run
 from support.pool import split_settings
-from support.processes import Child, wait_until
 from support.tasks import Mlp, table
 
-pytestmark = pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS's weed on the PATH")
 
-
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    """A function that copies a folder into a bucket, and gives the URI of a path in it."""
-    folder, ports = tmp_path_factory.mktemp("s3"), {}
-    with contextlib.ExitStack() as held:  # all at once, so that they differ
-        for name in [
-            f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
-        ]:
-            ports[name] = held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-    command = ["weed", "server", "-s3", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
-    command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=100"]
-    command += [f"-{name}={port}" for name, port in ports.items()]
-    query = f"?scheme=http&endpoint_override=127.0.0.1:{ports['s3.port']}&region=us-east-1&allow_bucket_creation=true"
-
-    def has_bucket():
-        with contextlib.suppress(OSError):
-            return fs.FileSystem.from_uri(f"s3://bucket{query}")[0].create_dir("bucket") or True
+@pytest.fixture
+def s3(s3):
+    """A function that copies a folder into the bucket, and gives the URI of a path in it."""
 
     def upload(local, path=""):
-        store, _ = fs.FileSystem.from_uri(f"s3://bucket{query}")
         for file in (file for file in local.rglob("*") if file.is_file()):
-            with store.open_output_stream(
+            with s3.files.open_output_stream(
                 f"bucket/{local.name}/{file.relative_to(local)}", compression=None
             ) as out:
                 out.write(file.read_bytes())
-        return f"s3://bucket/{local.name}/{path}{query}"
+        return f"s3://bucket/{local.name}/{path}?scheme=http&endpoint_override={s3.endpoint}&region=us-east-1"
 
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in {
-            "ACCESS_KEY_ID": "key",
-            "SECRET_ACCESS_KEY": "secret",
-            "EC2_METADATA_DISABLED": "true",
-        }.items():
-            patch.setenv(f"AWS_{name}", value)
-        with Child(command, folder / "log", cwd=folder):
-            wait_until(has_bucket, "the S3 server")
-            yield upload
+    return upload
 
 
 @pytest.mark.parametrize("extension", WRITERS)

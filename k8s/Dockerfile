@@ -1,0 +1,27 @@
+# From the repository's root:
+#   docker build -f k8s/Dockerfile --build-arg DEVICE=cpu -t raytrainer:cpu .    # or gpu
+ARG DEVICE=cpu
+
+FROM python:3.11-slim-bookworm AS base
+ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/opt/constraints.txt
+# KubeRay's health probes may call wget.
+RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+COPY constraints.txt /opt/
+
+FROM base AS cpu
+RUN pip install torch --no-deps --index-url https://download.pytorch.org/whl/cpu
+
+# PyPI's torch brings CUDA's libraries. The driver comes from the node, and some clouds mount it here.
+FROM base AS gpu
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
+RUN pip install torch
+
+FROM $DEVICE
+COPY pyproject.toml README.md /tmp/source/
+COPY raytrainer /tmp/source/raytrainer
+RUN pip install /tmp/source && rm -r /tmp/source && useradd --create-home --uid 1000 ray
+WORKDIR /app
+COPY jobs jobs
+USER 1000
+# Without this file, Ray's head asks the cloud's metadata addresses where it is.
+RUN echo '{}' > /home/ray/ray_bootstrap_config.yaml

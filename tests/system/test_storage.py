@@ -1,0 +1,114 @@
+"""A run's folder on stores that have no rename, and on paths that only some nodes see."""
+
+import os
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+import raytrainer as rt
+from raytrainer._checkpoint.store import RunStore, SupersededError, check_shared
+from raytrainer._cluster import roster
+from raytrainer._storage import Location
+from support.nodes import Director, Nodes, Unhurried
+from support.plain import assert_same_run, interrupted
+from support.pool import split_settings
+from support.processes import Child, free_port
+from support.tasks import Noisy, table
+
+
+@pytest.fixture
+def ftp(tmp_path):
+    """One of fsspec's blocking clients: it caches listings, and has one connection."""
+    port = free_port()
+    (tmp_path / "ftp").mkdir()
+    command = [sys.executable, "-m", "pyftpdlib", "-i127.0.0.1", f"-p{port}", "-w", "-ume", "-Phunter2"]
+    with Child(command, tmp_path / "log", cwd=tmp_path / "ftp") as server:
+        server.wait_for("starting FTP server")
+        yield f"ftp://me:hunter2@127.0.0.1:{port}/runs"
+
+
+@pytest.fixture(params=["s3", "fsspec+s3", "ftp"])
+def storage(request, tmp_path):
+    if request.param == "ftp":
+        return request.getfixturevalue("ftp")
+    request.getfixturevalue("s3")
+    return f"{request.param}://bucket/{tmp_path.name}"
+
+
+def fit(storage, task=Noisy, rows=50, callbacks=(), **settings):
+    settings = split_settings(storage, {"bitwise": True, "name": "run", **settings})
+    return rt.fit(task, table(rows), table(9), callbacks=callbacks, **settings)
+
+
+def test_commit_retention_and_resume_hold(storage, tmp_path, caplog, capsys):
+    run, store = partial(fit, storage, checkpoint_every=1), RunStore(Location.parse(storage) / "run")
+    interrupted(run, 4)
+    manifest = store.locate(store.names()[0]) / "manifest.json"
+    manifest.write(manifest.read()[:-20])  # as a writer that failed would leave it
+    result, calm = run(), fit(tmp_path)
+    assert "Passing over the checkpoint step-00000004" in caplog.text
+    assert 2 <= len(store.names()) <= 3
+    assert store.folder.children() == ["attempts", "checkpoints", "committed"]
+    assert "hunter2" not in f"{result}{caplog.text}{capsys.readouterr()}"
+    last = store.locate(store.names()[0])
+    assert (result.checkpoint, result.metrics["valid/loss"]) == (str(last), calm.metrics["valid/loss"])
+    torch.testing.assert_close(
+        *(rt.load(Noisy, each).state_dict() for each in (last, calm.checkpoint)), atol=0, rtol=0
+    )
+
+
+def test_an_older_driver_sees_the_newer_one_and_commits_nothing_more(storage):
+    older, newer = (RunStore(Location.parse(storage) / "run") for _ in range(2))
+    older.claim()
+    older.check_claim()  # so that a cache would hold the listing
+    newer.claim()
+    with pytest.raises(SupersededError):
+        older.settle(keep=[])
+    newer.check_claim()
+
+
+def test_a_worker_writes_through_fsspec_and_starts_from_a_checkpoint_on_the_drivers_disk(s3, tmp_path):
+    begun = interrupted(partial(fit, tmp_path / "laptop"), 4)
+    result = fit(f"fsspec+s3://bucket/{tmp_path.name}", workers=1, resume_from=begun.checkpoint)
+    assert_same_run(result, fit(tmp_path), Noisy, tolerance=0)
+
+
+def test_a_node_with_the_wrong_key_is_named_and_the_key_is_not(s3, monkeypatch):
+    store = RunStore(Location.parse("s3://bucket/keys/run"))
+    with store.probing():
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another secret")
+        with pytest.raises(
+            rt.ConfigError, match=r"The node far can't use s3://bucket/keys/run/.*credentials"
+        ) as refusal:
+            check_shared(Location.parse(str(store.probe)), "far")
+        monkeypatch.undo()
+    assert "another secret" not in str(refusal.value)
+
+
+def test_a_node_local_path_is_refused_at_the_start_and_keeps_a_late_joiner_out(tmp_path, monkeypatch, caplog):
+    """Each node has a working directory of its own, so this one path leads to different folders."""
+
+    def script(run):
+        nodes.add(cwd=far)
+        yield lambda event: "stays out until it reaches the storage. The node 127.0.0.2" in caplog.text
+        yield run.steps(5)
+        assert len(run.workers) == 1
+        os.symlink(near / "runs", far / "runs")
+        yield run.size(2)
+
+    storage, near, far = "/proc/self/cwd/runs", tmp_path / "near", tmp_path / "far"
+    near.mkdir(), far.mkdir()
+    monkeypatch.setattr(roster, "_PROBE_AGAIN_SECONDS", 0.5)
+    task = partial(Unhurried, tmp_path)
+    with monkeypatch.context() as patch, Nodes(patch) as nodes:
+        nodes.add(cwd=near)
+        patch.chdir(tmp_path)
+        with pytest.raises(rt.ConfigError, match=r"The node 127\.0\.0\.2 can't see .* mounted on every node"):
+            fit(storage, workers=1)
+        patch.chdir(near)
+        director = Director(script, tmp_path, patch)
+        result = fit(storage, task, 4800, [director], workers=(1, 2), epochs=1)
+    assert director.finished
+    assert result.metrics["valid/loss"] == fit(tmp_path / "calm", task, 4800, epochs=1).metrics["valid/loss"]

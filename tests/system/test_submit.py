@@ -1,0 +1,174 @@
+"""`ray job submit` to real nodes with token auth and a head without CPUs."""
+
+import importlib
+import json
+import os
+import re
+import shutil
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+from mlflow import MlflowClient
+
+import raytrainer as rt
+from support.mlflow import artifact_names, only_run
+from support.nodes import Nodes, Submitted
+from support.plain import curve, weights
+from support.processes import ROOT, is_running, python_without_raytrainer, wait_until
+from support.tasks import table
+
+NOISE = r"INFO|WARN|Warning|Traceback|pid=|\x1b|\r"
+
+
+def copy_of(folder, *names):
+    for name in names:
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    return folder
+
+
+@pytest.mark.timeout(600)
+def test_a_job_outlives_a_node_a_stop_and_its_cluster(s3, server, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYTRAINER_STORAGE", "s3://bucket/submitted")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", server.uri)
+    monkeypatch.delenv("PYTHONPATH")
+    command = [
+        "python",
+        "jobs/digits.py",
+        "--plan.bitwise",
+        "--plan.epochs=40",
+        "--cluster.workers",
+        "1",
+        "2",
+    ]
+    command += ["--run.name=digits", "--run.experiment=submitted"]
+
+    bare = python_without_raytrainer(tmp_path / "bare")
+    with monkeypatch.context() as patch, Nodes(patch, jobs=True, python=bare) as nodes:
+        workers = [nodes.add(), nodes.add()]
+        for node in workers:
+            node.wait_for("Ray runtime started")
+        first = Submitted(nodes, copy_of(tmp_path / "shipped", "jobs", "raytrainer"), *command)
+        wait_until(
+            lambda: re.search("(on|to) 2 workers(.|\n)*valid/", first.log) or first.wait_for(""), "2 workers"
+        )
+        workers[0].process.terminate()
+        first.wait_for("was given notice. 0 steps to replay")
+        wait_until(
+            lambda: any(name.endswith("/committed") for name in s3.contents("submitted")), "a save", every=0.2
+        )
+        first.stop()
+        assert first.outcome()[0] == "STOPPED"
+
+    with monkeypatch.context() as patch, Nodes(patch, jobs=True) as nodes:
+        nodes.add(cpus=2)
+        second = Submitted(nodes, copy_of(tmp_path / "installed", "jobs"), *command)
+        assert second.outcome() == ("SUCCEEDED", 0), second.log
+    assert "Going on from step" in second.log
+
+    torch.set_default_dtype(torch.float32)
+    digits = importlib.import_module("digits")
+    plan = rt.Plan(batch_size=64, micro_batch_size=16, epochs=40, bitwise=True)
+    calm = digits.main(plan=plan, cluster=rt.Cluster(workers=0), run=rt.Run(storage=tmp_path, track=False))
+    client = MlflowClient(server.uri)
+    run = only_run(client, "submitted")
+    stored = re.search(r"last checkpoint: (\S+)", second.log)[1]
+    for checkpoint in (stored, f"runs:/{run.info.run_id}"):
+        found, expected = (weights(lambda: digits.Digits(0), each) for each in (checkpoint, calm.checkpoint))
+        torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    assert run.info.status == "FINISHED"
+    for key in ("train/loss", "valid/loss"):
+        points = sorted(client.get_metric_history(run.info.run_id, key), key=lambda point: point.step)
+        assert [point.value for point in points] == curve(calm, key)
+    files = s3.contents("submitted")
+    assert artifact_names(client, run.info.run_id) == {
+        name.split("/")[4] for name in files if "/checkpoints/" in name
+    }
+    assert not [name for name in files if ".probe" in name]
+
+    for job in (first, second):
+        assert not re.search(NOISE, job.log.partition("Run digits")[2]), job.log
+    everything = b"".join([*files.values(), f"{first.log}{second.log}{run}".encode()])
+    assert not any(
+        secret.encode() in everything for secret in (s3.key, s3.secret, os.environ["RAY_AUTH_TOKEN"])
+    )
+
+
+JOB = """
+import raytrainer as rt
+from neighbour import Slow
+
+def main(run: rt.Run, workers: int = 1, patience: int = 99, data: str = "rows.parquet"):
+    plan, stopper = rt.Plan(batch_size=12, epochs=999), rt.EarlyStopping("valid/loss", patience=patience, min_delta=9)
+    rt.fit(Slow, data, data, plan=plan, cluster=rt.Cluster(workers=workers), run=run, callbacks=[stopper])
+
+rt.launch(main)
+"""
+NEIGHBOUR = """
+import os, time
+from support.tasks import Mlp
+
+class Slow(Mlp):
+    def run_step(self, step):
+        assert __file__.startswith(os.getcwd()), "this is another node's copy"
+        time.sleep(0.1)
+        super().run_step(step)
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project")
+    (folder / "code").mkdir()
+    (folder / "code" / "job.py").write_text(JOB)
+    (folder / "code" / "neighbour.py").write_text(NEIGHBOUR)
+    pq.write_table(table(), folder / "rows.parquet")
+    with pytest.MonkeyPatch.context() as patch, Nodes(patch, jobs=True) as nodes:
+        nodes.add(cpus=2)
+        yield nodes, folder
+
+
+@pytest.fixture
+def submit(cluster, tmp_path):
+    def submit(*flags, env=None):
+        options = ["--working-dir=.", f"--runtime-env-json={json.dumps({'env_vars': env or {}})}"]
+        flags = ["--run.no-track", f"--run.storage={tmp_path}", "--run.checkpoint-every=9999", *flags]
+        return Submitted(*cluster, "python", "code/job.py", *flags, flags=options)
+
+    return submit
+
+
+def saved_where_it_stopped(log):
+    steps = re.search(r"Stopped: .*\((\d+) steps", log)[1]
+    return re.search(rf"last checkpoint: .*step-0*{steps}-", log)
+
+
+def test_exit_statuses_tell_early_stopping_failure_and_bad_settings_apart(submit):
+    early = submit("--workers=0", "--patience=1")
+    assert early.outcome() == ("SUCCEEDED", 0), early.log
+    assert "no Run.name, so a retry would start afresh" in early.log
+    assert submit("--workers=0", "--data=missing.parquet").outcome() == ("FAILED", 1)
+    temporary = submit("--run.storage=runs")
+    assert temporary.outcome() == ("FAILED", 2)
+    assert "which Ray deletes after the job" in temporary.log
+
+
+def test_a_longer_stop_and_a_preempted_head_each_leave_a_fresh_checkpoint(submit, cluster):
+    """It ends the cluster, so it comes last."""
+    stopped = submit("--run.name=run", env={"RAY_JOB_STOP_WAIT_TIME_S": "60"})
+    stopped.wait_for("valid/loss")
+    stopped.stop()
+    assert stopped.outcome()[0] == "STOPPED"
+    assert saved_where_it_stopped(stopped.log), stopped.log
+
+    preempted = submit("--run.name=run")
+    preempted.wait_for("Going on from step")
+    preempted.wait_for("valid/loss")
+    head = cluster[0].head
+    (raylet,) = [process for process in head.family() if is_running(process) and process.name() == "raylet"]
+    head.process.terminate()
+    wait_until(lambda: not is_running(raylet), "the head to go")
+    assert "interrupted by a notice to the driver's node" in preempted.log
+    assert saved_where_it_stopped(preempted.log), preempted.log
+    supervisor = head.log.parent / "session_latest" / "logs" / "jobs" / f"supervisor-{preempted.id}.log"
+    assert "exited with code 75" in supervisor.read_text()
