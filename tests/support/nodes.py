@@ -93,7 +93,7 @@ class Submitted:
 
     @property
     def log(self):
-        """From the head's disk: the command gets it a second later, and not at all from a head that is going."""
+        """From the head's disk: the command gets it later, and not at all from a head that is going."""
         return self._logs.read_text() if self._logs.exists() else ""
 
     def wait_for(self, text):

@@ -52,17 +52,8 @@ def configuration(port):
         },
         "auth": {},
         "file_mounts": {},
-        **{
-            f"{kind}_commands": []
-            for kind in (
-                "initialization",
-                "setup",
-                "head_setup",
-                "worker_setup",
-                "head_start_ray",
-                "worker_start_ray",
-            )
-        },
+        "cluster_synced_files": [],
+        **{f"{kind}_commands": [] for kind in COMMANDS},
     }
 
 
