@@ -6,7 +6,6 @@ Each trial is a process of its own with a Ray of its own, so that no peak carrie
 import contextlib
 import io
 import multiprocessing
-import re
 import statistics
 import sys
 import tempfile
@@ -24,6 +23,8 @@ import pyarrow.parquet as pq
 import ray
 import ray.data
 import torch
+from harness import peak_mib
+from report import Report
 
 import raytrainer as rt
 from raytrainer._cluster import catalogs, feeds
@@ -88,27 +89,23 @@ def fit(data: Any, on_event: Callable[[Any], None], storage: str, name: str, **l
     rt.fit(Linear, data, plan=plan, cluster=rt.Cluster(workers=2), run=run, callbacks=[on_event])
 
 
-def peak_mib(process: psutil.Process) -> float:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0]) / 1024
-
-
 def stream_an_epoch(files: list[str], lazy: bool, storage: str) -> dict[str, float]:
-    seen: dict[str, float] = {}
+    seen: dict[str, Any] = {}
 
     def look(event: Any) -> None:
         if isinstance(event, rt.events.RunStarted):
-            seen["seconds"] = -time.monotonic()
+            seen["Seconds"] = -time.monotonic()
         if isinstance(event, rt.events.RunEnded):
             assert event.step == len(files) * FILE_ROWS // BATCH
-            seen["seconds"] += time.monotonic()
-            seen["driver"] = peak_mib(driver := psutil.Process())
-            for role, title in {"worker": "ray::Worker", "reader": "ray::_Reader"}.items():
+            seen["Seconds"] += time.monotonic()
+            seen["Driver MiB"] = peak_mib((driver := psutil.Process()).pid)
+            for role, title in {"Worker MiB": "ray::Worker", "Reader MiB": "ray::_Reader"}.items():
                 peaks = [
-                    peak_mib(each)
+                    peak_mib(each.pid)
                     for each in driver.children(recursive=True)
                     if each.name().startswith(title)
                 ]
-                seen[role] = max(peaks, default=float("nan"))
+                seen[role] = max(peaks, default=None)
 
     data = ray.data.read_parquet(files) if lazy else files
     fit(data, look, storage, f"{len(files)} files, lazy {lazy}", epochs=1)
@@ -187,30 +184,26 @@ def main(fashion: Path = Path("~/.raytrainer/data/fashion-mnist")) -> None:
     Args:
         fashion: Where Fashion-MNIST is, or is downloaded to.
     """
+    report = Report("data")
     with tempfile.TemporaryDirectory() as scratch:
         rates = apart(loader_rates, fashion.expanduser(), Path(scratch))
-        print("| Loader | Rows/s | Over the first row |\n|---|---|---|")
-        for name, rate in rates.items():
-            print(f"| {name} | {rate:,.0f} | {rate / next(iter(rates.values())):.1f}x |", flush=True)
+        first = next(iter(rates.values()))
+        report.table(
+            "Loader",
+            {name: {"Rows/s": rate, "Over the first row": rate / first} for name, rate in rates.items()},
+        )
 
         files = write_files(Path(scratch), 10 * FILES_IN_STORE)
-        print(
-            "\n| Data | Times the store | Seconds | Driver MiB | Worker MiB | Reader MiB |",
-            "|---" * 6 + "|",
-            sep="\n",
-        )
-        for name, lazy in {"Parquet files": False, "Lazy data set": True}.items():
-            for times in (1, 10):
-                seen = apart(stream_an_epoch, files[: times * FILES_IN_STORE], lazy, f"{scratch}/runs")
-                cells = [
-                    f"{seen['seconds']:.1f}",
-                    *(f"{seen[role]:.0f}" for role in ("driver", "worker", "reader")),
-                ]
-                print(f"| {name} | {times} | {' | '.join(cells).replace('nan', '')} |", flush=True)
-
-        first, deep = apart(resume_twice_over, files, f"{scratch}/runs").values()
-        print(
-            f"\nThe first step after a resume: {first:.1f} s at 1%, {deep:.1f} s at 90%, {deep / first:.2f}x"
+        rows = {
+            f"{name}, {times} x the store": apart(
+                stream_an_epoch, files[: times * FILES_IN_STORE], lazy, f"{scratch}/runs"
+            )
+            for name, lazy in {"Parquet files": False, "Lazy data set": True}.items()
+            for times in (1, 10)
+        }
+        report.table("One epoch", rows)
+        report.table(
+            "A resume", {"Seconds to the first step": apart(resume_twice_over, files, f"{scratch}/runs")}
         )
 
 

@@ -16,6 +16,7 @@ import safetensors.torch
 import torch
 
 from raytrainer._errors import TaskError
+from raytrainer._tensorfile import LENGTH_BYTES, header_of, pack
 
 _SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
@@ -91,25 +92,15 @@ def decode(node: Any, read_tensor: Callable[[str], torch.Tensor]) -> Any:
     return read_tensor(body) if tag == "tensor" else _DECODERS[tag](body)
 
 
-def to_safetensors(tensors: dict[str, torch.Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    plain, storages = {}, set()
-    for name, tensor in tensors.items():
-        tensor = tensor.cpu().contiguous()
-        storage = tensor.untyped_storage().data_ptr()
-        plain[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses shared memory
-        storages.add(storage)
-    return safetensors.torch.save(plain, metadata)
-
-
 def dumps(value: Any, where: str) -> bytes:
     """A safetensors file, with the rest of the value as JSON in its metadata."""
     tensors: dict[str, torch.Tensor] = {}
     tree = json.dumps(encode(value, tensors, where))
-    return to_safetensors(tensors, {"value": tree})
+    return bytes(pack(tensors, {"value": tree}))
 
 
 def loads(content: bytes) -> Any:
-    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    header = json.loads(header_of(content)[LENGTH_BYTES:])
     return decode(json.loads(header["__metadata__"]["value"]), safetensors.torch.load(content).__getitem__)
 
 

@@ -43,6 +43,9 @@ class _Fsspec(pafs.FSSpecHandler):  # type: ignore[misc]
         self._per_thread.fs.invalidate_cache()
         return self._per_thread.fs
 
+    def create_dir(self, path: str, recursive: bool) -> None:
+        self.fs.makedirs(path, exist_ok=True)  # each client's mkdir has its own error for one that exists
+
     def _connect(self, **options: Any) -> tuple[Any, str]:
         import fsspec
 

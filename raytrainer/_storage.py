@@ -98,7 +98,7 @@ class Location:
 
         return self.retrying("read", read_once)
 
-    def write(self, content: "bytes | pa.Buffer | Location") -> None:
+    def write(self, content: "bytes | memoryview | pa.Buffer | Location") -> None:
         self.retrying("write", lambda: self._write_once(content))
 
     def retrying(self, verb: str, attempt: Callable[[], T]) -> T:
@@ -132,7 +132,7 @@ class Location:
     def _info(self) -> pafs.FileInfo:
         return self.retrying("reach", lambda: self.filesystem.get_file_info(self.path))
 
-    def _write_once(self, content: "bytes | pa.Buffer | Location") -> None:
+    def _write_once(self, content: "bytes | memoryview | pa.Buffer | Location") -> None:
         parent = self.path.rpartition("/")[0]
         if self.filesystem.type_name not in ("s3", "gcs"):  # object stores have no folders to make
             self.filesystem.create_dir(parent)

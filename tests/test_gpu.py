@@ -1,5 +1,6 @@
 """The CUDA paths. They need neither Ray nor MLflow."""
 
+import warnings
 from functools import partial
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 import raytrainer as rt
 from raytrainer._engine import backends
-from raytrainer._engine.batches import move
+from raytrainer._engine.batches import move, prefetched
 from raytrainer._engine.group import Group
 from support.plain import assert_matches_plain, assert_same_run, curve, interrupted, plain_loop
 from support.tasks import Mlp, Noisy, adamw, sgd, table
@@ -75,6 +76,28 @@ def test_a_batch_moves_without_waiting_for_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert (moved["x"][0].is_cuda, moved["x"][0].tolist(), moved["text"]) == (True, [0, 1, 2, 3], "kept")
+
+
+def test_prefetched_batches_arrive_whole_while_the_device_is_busy():
+    busy, sums = torch.ones(4096, 4096, device="cuda"), []
+    for batch in prefetched((torch.full((1 << 20,), n) for n in range(20)), torch.device("cuda")):
+        sums.append((busy @ busy)[0, 0] * 0 + batch.sum())
+    assert torch.stack(sums).tolist() == [n << 20 for n in range(20)]
+
+
+def test_minimize_waits_for_the_device_once(fit):
+    waits = []
+
+    class Counted(Mlp):
+        def run_step(self, step):
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                torch.cuda.set_sync_debug_mode("warn")
+                step.minimize(self.compute_loss)
+                torch.cuda.set_sync_debug_mode("default")
+            waits.append(sum("called a synchronizing" in str(each.message) for each in caught))
+
+    fit(partial(Counted, adamw), table(), device="cuda", clip_grad_norm=0.1)
+    assert set(waits[1:]) == {1}
 
 
 def test_nccl_reduces_broadcasts_and_can_be_left_and_formed_again():

@@ -11,6 +11,9 @@ from hypothesis import strategies as st
 from torch import nn, optim
 
 import raytrainer as rt
+from raytrainer._engine.group import Group
+from raytrainer._engine.optimizer_kinds import read_slots
+from raytrainer._engine.optimizers import Optimizers
 from raytrainer._engine.owners import Ownable, assign_owners
 from support.plain import assert_matches_plain, curve, interrupted, plain_loop
 from support.tasks import Mlp, adamw, sgd, table
@@ -225,3 +228,17 @@ def test_every_row_has_one_owner_and_no_owner_much_more_than_its_share(shapes, w
         loads[shard.owner] += len(shard.rows or range(height)) * width
     assert covered == [list(range(height)) for height, _ in shapes]
     assert max(loads) <= 1.15 * sum(loads) / workers
+
+
+@pytest.mark.parametrize("workers", [2, 4, 8])
+@pytest.mark.parametrize("optimizer", [adamw, sgd])
+def test_no_worker_holds_much_over_its_share_where_an_embedding_is_half_the_model(optimizer, workers):
+    def held_by(group):
+        model = nn.Sequential(nn.Embedding(321, 64), *(nn.Linear(64, 64) for _ in range(5)))
+        slots = read_slots(optimizer(model.parameters()), sharded=True)
+        optimizers = Optimizers(model, slots, group, sharded=True, may_slice=True)
+        optimizers.update(list(slots.values()), {s: torch.ones_like(t) for s, t in optimizers.owned.items()})
+        states = slots["default"].optimizer.state.values()
+        return sum(value.untyped_storage().nbytes() for state in states for value in state.values())
+
+    assert max(held_by(Group(rank, workers)) for rank in range(workers)) <= 1.15 * held_by(Group()) / workers

@@ -13,9 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from raytrainer._checkpoint.parts import Extent, Header, Parts, header_of
+from raytrainer._checkpoint.parts import Extent, Header, Parts
 from raytrainer._errors import CheckpointError, DamagedError
 from raytrainer._storage import Location
+from raytrainer._tensorfile import header_of
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -31,9 +32,9 @@ def checksum(content: Any) -> str:
     return xxhash.xxh3_64_hexdigest(content)
 
 
-def write_part(folder: Location, rank: int, content: bytes) -> Receipt:
+def write_part(folder: Location, rank: int, content: memoryview) -> Receipt:
     """A checksum for each tensor, so that a reader can verify its share without reading the rest."""
-    header, view = header_of(content), memoryview(content)
+    header = header_of(content)
     extents = Header(rank, header).extents.values()
     name = f"part-{rank:05d}.safetensors"
     (folder / name).write(content)
@@ -43,7 +44,7 @@ def write_part(folder: Location, rank: int, content: bytes) -> Receipt:
         "header_bytes": len(header),
         "header_checksum": checksum(header),
         "tensor_checksums": {
-            str(e.start): checksum(view[e.start : e.stop]) for e in extents if e.stop > e.start
+            str(e.start): checksum(content[e.start : e.stop]) for e in extents if e.stop > e.start
         },
     }
 

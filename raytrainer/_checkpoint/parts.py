@@ -14,8 +14,8 @@ import torch
 
 from raytrainer import _codec
 from raytrainer._state import Alias, Key, Rows, State, Want
+from raytrainer._tensorfile import LENGTH_BYTES, Allocate, fresh_memory, header_of, pack
 
-LENGTH_BYTES = 8
 _ENTRIES = "raytrainer.entries"
 
 
@@ -32,7 +32,7 @@ ReadExtents = Callable[[Sequence[Extent]], list[np.ndarray]]
 """Returns writable bytes that the caller may keep."""
 
 
-def serialize(state: State) -> bytes:
+def serialize(state: State, allocate: Allocate = fresh_memory) -> memoryview:
     """Copy `state` into a file's bytes. Each chunk records its name, whole shape and offset."""
     tensors: dict[str, torch.Tensor] = {}
     entries = []
@@ -57,11 +57,7 @@ def serialize(state: State) -> bytes:
                 entry["shape"] = list(value.shape)
         entries.append(entry)
     dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in tensors.items()}
-    return _codec.to_safetensors(tensors, {_ENTRIES: json.dumps({"entries": entries, "dtypes": dtypes})})
-
-
-def header_of(content: bytes | memoryview) -> bytes:
-    return bytes(content[: LENGTH_BYTES + int.from_bytes(content[:LENGTH_BYTES], "little")])
+    return pack(tensors, {_ENTRIES: json.dumps({"entries": entries, "dtypes": dtypes})}, allocate)
 
 
 class Header:

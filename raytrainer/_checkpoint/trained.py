@@ -24,7 +24,7 @@ class Trained:
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
         saved, facts = checkpoint.state(), checkpoint.manifest["facts"]
-        weights = serialize(fetch_whole(saved, [MODULE_VERSIONS, *saved.under("model")]))
+        weights = bytes(serialize(fetch_whole(saved, [MODULE_VERSIONS, *saved.under("model")])))
         return cls(weights, {name: facts[f"plan.{name}"] for name in _SETTINGS}, facts["data.train"])
 
     def state(self) -> Parts:

@@ -24,7 +24,7 @@ from raytrainer._storage import Location
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_TICK_SECONDS = 0.1
+_TICK_SECONDS = 0.25  # each tick takes a millisecond or two from a worker on the same machine
 # Workers that start together get ready together, and one regrouping is enough for them all.
 _GATHER_SECONDS = 1.0
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from raytrainer import _codec
 from raytrainer._checkpoint.format import MANIFEST
 from raytrainer._commands.runs import StoredRun, find_run, megabytes, no_such_run, say
 from raytrainer._doors import opened
 from raytrainer._errors import CheckpointError, ConfigError
 from raytrainer._state import fetch_whole
 from raytrainer._storage import Location
+from raytrainer._tensorfile import pack
 from raytrainer._tracking.gauge import counted
 
 
@@ -46,7 +46,7 @@ def export(target: str, file: Path, *, storage: str | None, only: str | None, fo
         keys = _keys_under(only, {str(key[-1]): key for key in saved.under("model")})
         values = fetch_whole(saved, list(keys.values()))
     weights = {name: values[key] for name, key in keys.items() if _fits_safetensors(values[key])}
-    _write_whole(file, _codec.to_safetensors(weights, {"format": "pt"}))
+    _write_whole(file, pack(weights, {"format": "pt"}))
     say(
         f"Wrote {counted(len(weights), 'tensor')} of step {checkpoint.manifest['step']:,} to {file} "
         f"({megabytes(file.stat().st_size)})."
@@ -87,7 +87,7 @@ def _fits_safetensors(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not value.is_sparse and value.dtype != torch.complex128
 
 
-def _write_whole(file: Path, content: bytes) -> None:
+def _write_whole(file: Path, content: memoryview) -> None:
     """A failure leaves neither half a file nor a hole where the old one was."""
     partial = file.with_name(f".{uuid.uuid4().hex}.partial")
     try:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raytrainer._checkpoint.parts import Extent, Parts, header_of
+from raytrainer._checkpoint.parts import Extent, Parts
 from raytrainer._engine.group import Group
+from raytrainer._tensorfile import Allocate, header_of
 
 
 @dataclass(frozen=True)
@@ -43,16 +44,17 @@ def locate_parts(held: Sequence[Collection[int]], parts: int) -> list[int] | Non
 class SnapshotShelf:
     """The parts that one worker holds, by snapshot number."""
 
-    def __init__(self) -> None:
+    def __init__(self, allocate: Allocate) -> None:
+        self._allocate = allocate
         self._snapshots: dict[int, dict[int, memoryview]] = {}
 
-    def add(self, number: int, content: bytes, group: Group, keepers: Sequence[int | None]) -> None:
+    def add(self, number: int, content: memoryview, group: Group, keepers: Sequence[int | None]) -> None:
         sizes = group.share(len(content))
         wards = [rank for rank, keeper in enumerate(keepers) if keeper == group.rank]
-        parts = {ward: np.empty(sizes[ward], np.uint8).data for ward in wards}
+        parts = {ward: self._allocate(sizes[ward]) for ward in wards}
         keeper = keepers[group.rank]
-        group.swap([] if keeper is None else [(keeper, memoryview(content))], parts.items())
-        self._snapshots[number] = parts | {group.rank: memoryview(content)}
+        group.swap([] if keeper is None else [(keeper, content)], parts.items())
+        self._snapshots[number] = parts | {group.rank: content}
 
     def keep_only(self, number: int | None) -> None:
         self._snapshots = {key: parts for key, parts in self._snapshots.items() if key == number}

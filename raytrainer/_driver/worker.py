@@ -25,6 +25,7 @@ from raytrainer._data.steps import cut, deal, micro_batches
 from raytrainer._driver.background import in_background
 from raytrainer._driver.blame import blaming, missing_column_hint
 from raytrainer._driver.snapshots import SnapshotShelf
+from raytrainer._driver.spares import Spares
 from raytrainer._engine import state
 from raytrainer._engine.batches import StepRows
 from raytrainer._engine.clock import Stopwatch
@@ -85,7 +86,8 @@ class Worker:
         self._fresh_task: Task | None = None
         self._replica: Replica | None = None
         self._loaders = defaultdict[tuple[str, ...], Loader](Loader)
-        self._snapshots = SnapshotShelf()
+        self._spares = Spares()
+        self._snapshots = SnapshotShelf(self._spares.lend)
         self._stopwatch = Stopwatch()
         self._reports: deque[StepReport] = deque()
         self._halted_span = -1
@@ -114,6 +116,8 @@ class Worker:
     def join(self, at: Rendezvous, total_steps: int | None, head: View) -> dict[str, Any]:
         """Enter a new group with a task built afresh, as after a restart. Returns the task's description."""
         self._enter(at)
+        if self._device.type == "cpu":
+            self._group.share_memory(self._address)
         task, self._fresh_task = self._build_task() if self._fresh_task is None else self._fresh_task, None
         self._doing, self._length_unknown = "setting the task up", total_steps is None
         self._replica = Engine(
@@ -190,10 +194,12 @@ class Worker:
 
     def take_snapshot(self, number: int, keepers: Sequence[int | None]) -> None:
         self._doing = "saving its state"
-        self._snapshots.add(number, serialize(state.capture(self.engine)), self._group, keepers)
+        self._snapshots.add(number, self._copy_part(), self._group, keepers)
 
     def keep_snapshot(self, number: int | None) -> None:
         self._snapshots.keep_only(number)
+        if number is None:
+            self._spares.drop()
 
     def snapshot_parts(self, number: int) -> list[int]:
         return self._snapshots.held(number)
@@ -202,7 +208,7 @@ class Worker:
         """Training stalls for one copy of this worker's part. `receipt` resolves once it is written."""
         self._doing = "saving its state"
         state.check_replicas(self.engine)
-        content, rank = serialize(state.capture(self.engine)), self._group.rank
+        content, rank = self._copy_part(), self._group.rank
         self.receipt = in_background(lambda: write_part(folder, rank, content))
 
     def halt(self, span: int) -> None:
@@ -218,6 +224,9 @@ class Worker:
     def pulse(self) -> Pulse:
         reports = [self._reports.popleft() for _ in range(len(self._reports))]
         return Pulse(reports, _peak_memory(self._device))
+
+    def _copy_part(self) -> memoryview:
+        return serialize(state.capture(self.engine), self._spares.lend)
 
     def _enter(self, at: Rendezvous) -> None:
         self.leave()

@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from functools import cache
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -39,24 +41,60 @@ def _collate_column(column: Any) -> Any:
 
 def move(batch: Any, device: torch.device) -> Any:
     """Move the tensors of a nested batch without blocking. Containers keep their types."""
+    return _start_moving(batch, device)()
+
+
+def prefetched(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
+    """Each batch on the device, with the next one already on its way."""
+    started = (_start_moving(batch, device) for batch in chain(batches, [None]))
+    return (take() for take, _ in pairwise(started))
+
+
+def _start_moving(batch: Any, device: torch.device) -> Callable[[], Any]:
+    """Returns the call that takes the batch. CUDA copies beside the kernels under way."""
+    if device.type != "cuda":
+        return lambda: _map_tensors(batch, lambda tensor: tensor.to(device))
+    computing, copying = torch.cuda.current_stream(device), _side_stream(device)
+
+    def upload(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_cpu or tensor.layout != torch.strided:
+            return tensor.to(device, non_blocking=True)
+        with torch.cuda.stream(copying):  # pinned, since a copy from pageable memory would block
+            uploaded = tensor.contiguous().pin_memory().to(device, non_blocking=True)
+        uploaded.record_stream(computing)  # or the next upload could take its memory while it is read
+        return uploaded
+
+    moved, arrived = _map_tensors(batch, upload), copying.record_event()
+
+    def take() -> Any:
+        computing.wait_event(arrived)
+        return moved
+
+    return take
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _map_tensors(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(batch, torch.Tensor):
-        if device.type == "cuda" and batch.device.type == "cpu" and batch.layout == torch.strided:
-            batch = batch.contiguous().pin_memory()  # a copy from pageable memory would block
-        return batch.to(device, non_blocking=device.type == "cuda")
+        return change(batch)
     if isinstance(batch, MutableMapping):
         moved = copy.copy(batch)
         for key, value in batch.items():
-            moved[key] = move(value, device)
+            moved[key] = _map_tensors(value, change)
         return moved
     if isinstance(batch, Mapping):
-        return {key: move(value, device) for key, value in batch.items()}
+        return {key: _map_tensors(value, change) for key, value in batch.items()}
     if isinstance(batch, tuple) and hasattr(batch, "_make"):
-        return batch._make(move(item, device) for item in batch)
+        return batch._make(_map_tensors(item, change) for item in batch)
     if isinstance(batch, list | tuple):
-        return type(batch)(move(item, device) for item in batch)
+        return type(batch)(_map_tensors(item, change) for item in batch)
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         twin = copy.copy(batch)
         for field in dataclasses.fields(batch):
-            object.__setattr__(twin, field.name, move(getattr(batch, field.name), device))
+            object.__setattr__(twin, field.name, _map_tensors(getattr(batch, field.name), change))
         return twin
     return batch

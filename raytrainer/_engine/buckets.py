@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 import torch
 
+from raytrainer._engine.boards import Board
 from raytrainer._engine.group import Group
+from raytrainer._engine.rounds import Round
 
 _ALONE_FROM_BYTES = 1 << 19
 _PACKED_UP_TO_BYTES = 1 << 22
@@ -59,34 +61,37 @@ def make_buckets(tensors: Sequence[torch.Tensor], owners: Sequence[int]) -> list
     return sorted(buckets, key=lambda bucket: bucket.members[-1])
 
 
-def goes_direct(group: Group, buckets: Sequence[Bucket]) -> bool:
-    """Whether to use send and receive, rather than one collective per bucket."""
+def goes_direct(group: Group, buckets: Sequence[Bucket], board: Board | None) -> bool:
+    """Whether to use a `Round`, rather than one collective per bucket."""
     owners = len({bucket.owner for bucket in buckets})
     on_cpu = all(bucket.device.type == "cpu" for bucket in buckets)
-    return on_cpu and group.size - 1 <= owners * _MOST_DIRECT_PEERS_PER_OWNER
+    return on_cpu and (board is not None or group.size - 1 <= owners * _MOST_DIRECT_PEERS_PER_OWNER)
 
 
-def publish(group: Group, buckets: Sequence[Bucket], tensors: Sequence[torch.Tensor]) -> None:
+def publish(
+    group: Group, buckets: Sequence[Bucket], tensors: Sequence[torch.Tensor], board: Board | None = None
+) -> None:
     """Overwrite everyone's `tensors` with their owners'."""
-    direct = goes_direct(group, buckets)
-    works, arrivals = [], list[tuple[torch.Tensor, torch.Tensor]]()
+    direct, messages = goes_direct(group, buckets, board), Round(group, board)
+    broadcasts, awaited = [], []
     for tag, bucket in enumerate(buckets, start=1):
         members = [tensors[position] for position in bucket.members]
-        mine = bucket.owner == group.rank
-        if mine or (len(members) == 1 and members[0].is_contiguous()):
-            flat = bucket.pack(members)
-        else:
-            flat = bucket.empty()
-            arrivals += zip(members, bucket.unpack(flat), strict=True)
+        mine, in_place = bucket.owner == group.rank, len(members) == 1 and members[0].is_contiguous()
+        flat = bucket.pack(members) if mine or in_place else bucket.empty()
+        if not mine:
+            awaited.append((bucket, members, flat))
         if not direct:
-            works.append(group.broadcast(flat, bucket.owner))
+            broadcasts.append(group.broadcast(flat, bucket.owner))
         elif mine:
-            works += [group.send(flat, peer, tag) for peer in group.peers]
+            messages.send(flat, group.peers, tag)
         else:
-            works.append(group.receive(flat, bucket.owner, tag))
-    group.wait(works)
-    for tensor, value in arrivals:
-        tensor.copy_(value)
+            messages.expect(flat, bucket.owner, tag)
+    group.wait(broadcasts)
+    arrivals = messages.arrivals() if direct else [flat for *_, flat in awaited]
+    for (bucket, members, _), flat in zip(awaited, arrivals, strict=True):
+        if flat.data_ptr() != members[0].data_ptr():
+            for member, value in zip(members, bucket.unpack(flat), strict=True):
+                member.copy_(value)
 
 
 def broadcast(group: Group, tensors: Sequence[torch.Tensor], source: int) -> None:

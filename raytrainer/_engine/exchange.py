@@ -29,7 +29,7 @@ class Exchange:
         self._weight_buckets = self._bucket(self.shards)
         self._dense_shards = [shard for shard in self.shards if shard.name in self.dense]
         self.buckets = self._bucket(self._dense_shards)
-        self.direct = goes_direct(group, self.buckets)
+        self.direct = goes_direct(group, self.buckets, group.gradient_board)
         self._inboxes: dict[tuple[Bucket, int], torch.Tensor] = {}
 
     def shards_in(self, bucket: Bucket) -> list[Shard]:
@@ -52,7 +52,7 @@ class Exchange:
         if self.group.size > 1:
             names = [shard.name for shard in self.shards]
             due = [b for b in self._weight_buckets if any(names[member] in updated for member in b.members)]
-            publish(self.group, due, self._weights(self.shards))
+            publish(self.group, due, self._weights(self.shards), self.group.weight_board)
 
     def _weights(self, shards: Sequence[Shard]) -> list[torch.Tensor]:
         return [shard.of(self.parameters[shard.name].detach()) for shard in shards]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from raytrainer._engine import backends
+from raytrainer._engine.boards import Board
 from raytrainer._errors import PeerLostError
 
 Work = Any
@@ -44,6 +45,9 @@ class Group:
         self._frame_bytes = 512
         self._closed = False
         self.waiting, self.arrivals = False, 0
+        self.gradient_board: Board | None = None
+        self.weight_board: Board | None = None
+        """Two, since a quick worker posts the next gradients while a slow one still reads the weights."""
 
     @classmethod
     def connect(cls, at: Rendezvous, address: str, device: torch.device) -> Self:
@@ -56,6 +60,12 @@ class Group:
         except (OSError, RuntimeError) as error:
             raise PeerLostError(f"could not connect to the other workers: {error}") from None
         return cls(at.rank, at.size, gloo, nccl)
+
+    def share_memory(self, address: str) -> None:
+        """If all workers are on one machine."""
+        if self.size > 1:
+            self.gradient_board = Board.connect(self.rank, address, self.share)
+            self.weight_board = self.gradient_board and Board.connect(self.rank, address, self.share)
 
     @property
     def peers(self) -> list[int]:

@@ -10,7 +10,7 @@ import torch
 
 from raytrainer import _codec
 from raytrainer._engine import losses
-from raytrainer._engine.batches import StepRows
+from raytrainer._engine.batches import StepRows, prefetched
 from raytrainer._engine.exchange import Exchange
 from raytrainer._engine.losses import LOSS, Mean, Output, Scalar, Weights
 from raytrainer._engine.metrics import detach
@@ -147,14 +147,16 @@ class Step:
         uncounted = []
         engine.clear_gradients()
         engine.buffers.begin_step()
-        for index, batch in self._batches.items():
+        for index, batch in zip(
+            self._batches, prefetched(self._batches.values(), engine.device), strict=True
+        ):
             engine.group.check_open()
             if losses.is_weightless(self._weights[index]):
                 total.backward(None, index)
                 continue
             engine.reseed("minimize", self.index, self._calls, index)
             with engine.autocast():
-                returned = loss_fn(engine.to_device(batch))
+                returned = loss_fn(batch)
             output = Output.read(returned, engine.metric_templates, getattr(loss_fn, "__name__", "loss_fn"))
             loss = losses.weighted_loss(output, self._weights[index], self._totals, engine.guard.loss_scale)
             if not scalars and engine.has_gradients():

@@ -12,6 +12,7 @@ from raytrainer._engine.buckets import Bucket
 from raytrainer._engine.exchange import Exchange
 from raytrainer._engine.group import Work
 from raytrainer._engine.owners import Shard
+from raytrainer._engine.rounds import Round
 from raytrainer._errors import TaskError
 
 Gradients = dict[Shard, torch.Tensor]
@@ -24,6 +25,7 @@ class GradientSum:
         self.used: set[str] = set()
         """The parameters that got a gradient here. No gradient is not a zero gradient."""
         self._exchange, self._group, self._shares = exchange, exchange.group, shares
+        self._messages = Round(self._group, self._group.gradient_board)
         self._sparse: dict[str, list[torch.Tensor]] = defaultdict(list)
 
     def backward(self, loss: torch.Tensor | None, index: int) -> None:
@@ -67,16 +69,15 @@ class OverlappedSum(GradientSum):
         self._sent = 0
         self._works: list[Work] = []
         self._mine: dict[Bucket, torch.Tensor] = {}
-        self._arrivals: dict[Bucket, list[tuple[Work, torch.Tensor]]] = defaultdict(list)
+        self._awaited: list[Bucket] = []
         if exchange.direct:
             self._expect([peer for peer in self._group.peers if shares[peer]])
 
     def _expect(self, peers: list[int]) -> None:
-        # gloo holds a message back until its receiver has asked for it.
         for tag, bucket in enumerate(self._exchange.buckets, start=1):
             for peer in peers if bucket.owner == self._group.rank else ():
-                inbox = self._exchange.inbox(bucket, peer)
-                self._arrivals[bucket].append((self._group.receive(inbox, peer, tag), inbox))
+                self._messages.expect(self._exchange.inbox(bucket, peer), peer, tag)
+                self._awaited.append(bucket)
 
     def _add(self, loss: torch.Tensor | None, index: int) -> None:
         if loss is None:
@@ -116,7 +117,7 @@ class OverlappedSum(GradientSum):
             if not exchange.direct:
                 self._works.append(group.reduce(flat, bucket.owner))
             elif bucket.owner != group.rank and self._shares[group.rank]:
-                self._works.append(group.send(flat, bucket.owner, tag=self._sent))
+                self._messages.send(flat, [bucket.owner], tag=self._sent)
 
     def _dense_gradients(self, names: Sequence[str]) -> dict[str, torch.Tensor]:
         found = {name: self._exchange.dense[name].grad for name in names}
@@ -131,10 +132,8 @@ class OverlappedSum(GradientSum):
             return {shard: gradients[shard.name] for shard in exchange.shards if shard.name in gradients}
         self._ready.update(exchange.dense)
         self._send_ready()
-        for bucket, arrivals in self._arrivals.items():
-            for work, inbox in arrivals:
-                self._group.wait([work])
-                self._mine[bucket] += inbox
+        for bucket, arrival in zip(self._awaited, self._messages.arrivals(), strict=True):
+            self._mine[bucket] += arrival
         self._group.wait(self._works)
         sums: Gradients = {}
         for bucket, flat in self._mine.items():
@@ -169,18 +168,19 @@ class TreeSum(GradientSum):
         exchange, group = self._exchange, self._group
         spans = [(rank, span) for rank, share in enumerate(self._shares) for span in whole_subtrees(share)]
         own = dict(self._subtrees)
-        works, parts = [], defaultdict[Bucket, dict[range, torch.Tensor]](dict)
+        awaited, parts = [], defaultdict[Bucket, dict[range, torch.Tensor]](dict)
         for number, bucket in enumerate(exchange.buckets):
             for slot, (rank, span) in enumerate(spans):
                 tag = 1 + number * len(spans) + slot
                 if bucket.owner == rank == group.rank:
                     parts[bucket][span] = exchange.pack(bucket, own[span])
                 elif rank == group.rank:
-                    works.append(group.send(exchange.pack(bucket, own[span]).cpu(), bucket.owner, tag))
+                    self._messages.send(exchange.pack(bucket, own[span]).cpu(), [bucket.owner], tag)
                 elif bucket.owner == group.rank:
-                    parts[bucket][span] = exchange.inbox(bucket, slot)
-                    works.append(group.receive(parts[bucket][span], rank, tag))
-        group.wait(works)
+                    self._messages.expect(exchange.inbox(bucket, slot), rank, tag)
+                    awaited.append((bucket, span))
+        for (bucket, span), arrival in zip(awaited, self._messages.arrivals(), strict=True):
+            parts[bucket][span] = arrival
         leaves = self._shares[-1].stop
         sums: Gradients = {}
         for bucket, known in parts.items():

@@ -29,6 +29,7 @@ def default_storage() -> str:
 def import_mlflow() -> Any:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     quiet = "mlflow" not in sys.modules and "MLFLOW_LOGGING_LEVEL" not in os.environ
     import mlflow
 

@@ -107,6 +107,5 @@ def api_server(folder):
             kubectl(
                 "apply", "--server-side", "-f-", text=gzip.decompress(file.read_bytes()).decode()
             ).check_returncode()
-        kubectl("wait", "--for=condition=Established", "--timeout=60s", "crd", "--all").check_returncode()
         wait_until(lambda: kubectl("get", "rayjobs,rayclusters").returncode == 0, "the new kinds", every=0.2)
         yield kubectl

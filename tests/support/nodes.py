@@ -63,6 +63,7 @@ class Nodes:
         folder = tempfile.mkdtemp(dir=os.environ["RAY_TMPDIR"], prefix="")
         path = f"{Path(self._python).parent}:{os.environ['PATH']}"
         env = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "PATH": path}
+        env["RAYTRAINER_SHARED_MEMORY"] = "0"  # they stand for separate machines
         command = [*within, self._python, program("ray"), "start", "--block", f"--node-ip-address={host}"]
         command += [f"--temp-dir={folder}", "--min-worker-port=0", "--max-worker-port=0"]
         command += ["--object-store-memory=200000000", *options]

@@ -22,7 +22,7 @@ from raytrainer._job import Job
 LOOPBACK = "127.0.0.1"
 
 
-def _serve(pipe):
+def _serve(pipe, address):
     torch.set_num_threads(1)
     worker = None
     while True:
@@ -32,7 +32,7 @@ def _serve(pipe):
         try:
             if isinstance(request, dict):
                 request.pop("numerics").adopt()
-                worker, answer = Worker(device=torch.device("cpu"), address=LOOPBACK, **request), None
+                worker, answer = Worker(device=torch.device("cpu"), address=address, **request), None
             else:
                 with worker.blaming():
                     answer = request(worker)
@@ -43,13 +43,16 @@ def _serve(pipe):
 
 
 class Pool:
+    """The first three share memory. The fourth stands for another machine, so a group with it talks by gloo."""
+
     def __init__(self, size):
         context = multiprocessing.get_context("spawn")
         self.pipes, self._processes = [], []
-        for _ in range(size):
+        for number in range(size):
+            address = LOOPBACK if number < 3 else "127.0.0.3"
             ours, theirs = context.Pipe()
             self.pipes.append(ours)
-            self._processes.append(context.Process(target=_serve, args=(theirs,), daemon=True))
+            self._processes.append(context.Process(target=_serve, args=(theirs, address), daemon=True))
             self._processes[-1].start()
 
     def __enter__(self):

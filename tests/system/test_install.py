@@ -23,7 +23,7 @@ class Line(rt.Task):
 
 run = rt.Run(name="line", storage="runs", track=False)
 result = rt.fit(Line, pa.table({"x": [1.0, -1.0]}), plan=rt.Plan(batch_size=2, epochs=20), run=run)
-print(rt.__file__, f"slope {rt.load(Line, result.checkpoint).slope:.2f}")
+print(rt.__file__, f"slope {rt.load(Line, result.checkpoint).slope.item():.2f}")
 """
 
 

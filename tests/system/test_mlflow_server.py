@@ -20,12 +20,6 @@ from support.processes import wait_until
 from support.tasks import Noisy, table
 
 
-class Secluded(Noisy):
-    def collate(self, columns):
-        assert "mlflow" not in sys.modules or "pytest" in sys.argv[0], "a worker has imported MLflow"
-        return super().collate(columns)
-
-
 @pytest.fixture
 def fit(tmp_path, server, request):
     def fit(task=Noisy, callbacks=(), **settings):
@@ -38,6 +32,11 @@ def fit(tmp_path, server, request):
 
 
 def test_a_run_whose_storage_is_lost_goes_on_from_mlflow_with_its_best(fit, server, tmp_path, request):
+    class Secluded(Noisy):  # defined here, so that the worker doesn't import this module
+        def collate(self, columns):
+            assert "mlflow" not in sys.modules
+            return super().collate(columns)
+
     begun = interrupted(fit, 13)
     shutil.rmtree(tmp_path / "runs")
     result, calm = (

@@ -49,7 +49,7 @@ def test_commit_retention_and_resume_hold(storage, tmp_path, caplog, capsys):
     manifest.write(manifest.read()[:-20])  # as a writer that failed would leave it
     result, calm = run(), fit(tmp_path)
     assert "Passing over the checkpoint step-00000004" in caplog.text
-    assert 2 <= len(store.names()) <= 3
+    assert 2 <= sum(bool(store.locate(name).children()) for name in store.names()) <= 3
     assert store.folder.children() == ["attempts", "checkpoints", "committed"]
     assert "hunter2" not in f"{result}{caplog.text}{capsys.readouterr()}"
     last = store.locate(store.names()[0])

@@ -1,0 +1,69 @@
+"""`rt.fit`, with tracking, snapshots and checkpoints at their defaults."""
+
+import json
+import sys
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import workload
+
+import raytrainer as rt
+
+
+class Noted(rt.Task):
+    def __init__(self, work: str, folder: str) -> None:
+        super().__init__()
+        self.net, self.folder = workload.WORKS[work].model(), folder
+
+    def compute_loss(self, batch: Any) -> torch.Tensor:
+        return workload.loss_of(self.net, batch)
+
+    def configure_optimizers(self, total_steps: int) -> Any:
+        return torch.optim.AdamW(self.parameters(), workload.LEARNING_RATE)
+
+    def run_step(self, step: Any) -> None:
+        began = time.time()
+        workload.note_step(self.folder, step.index + 1, step.minimize(self.compute_loss).loss, began)
+
+
+def main(
+    work: str,
+    file: str,
+    folder: str,
+    workers: int = 2,
+    epochs: int = 1000,
+    elastic: bool = False,
+    micro_batches: int = 0,
+    bitwise: bool = False,
+    shuffle: bool = False,
+    checkpoint_every: int | None = None,
+    device: str = "cpu",
+    **cluster: Any,
+) -> None:
+    """With 0 workers it needs neither Ray nor MLflow."""
+    rows = workload.WORKS[work].rows_per_worker * max(1, workers)
+    size = rows // (micro_batches or max(1, workers))
+    if elastic:
+        import ray
+
+        ray.init()
+    torch.set_num_threads(1)
+    rt.fit(
+        partial(Noted, work, folder),
+        workload.ray_dataset(file) if elastic else file,
+        plan=rt.Plan(batch_size=rows, micro_batch_size=size, epochs=epochs, shuffle=shuffle, bitwise=bitwise),
+        cluster=rt.Cluster(workers=(1, workers) if elastic else workers, device=device, **cluster),
+        run=rt.Run(
+            storage=folder,
+            track=workers > 0,
+            tracking_uri=f"sqlite:///{Path(folder).parent}/mlflow.db",
+            checkpoint_every=checkpoint_every,
+        ),
+    )
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))

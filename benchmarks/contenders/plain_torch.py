@@ -1,0 +1,79 @@
+"""A hand-written loop over tensors in memory: alone, or under DDP, ZeRO or FSDP2."""
+
+import itertools
+import json
+import sys
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+import torch.distributed as dist
+import workload
+from torch import nn
+
+_STEPS_BETWEEN_GPU_SYNCS = 20
+
+
+def wrap(model: nn.Module, kind: str, tuned: bool) -> tuple[nn.Module, torch.optim.Optimizer]:
+    settings: dict[str, Any] = {"lr": workload.LEARNING_RATE, "fused": tuned or None}
+    if kind == "fsdp":
+        from torch.distributed.fsdp import fully_shard
+
+        for layer in [*(layer for layer in model.children() if list(layer.parameters())), model]:
+            fully_shard(layer, reshard_after_forward=False)
+    elif kind != "alone":
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=tuned)
+    if kind == "zero":
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, **settings)
+    return model, torch.optim.AdamW(model.parameters(), **settings)
+
+
+def train(
+    rank: int,
+    arrays: dict[str, np.ndarray],
+    work: str,
+    folder: str,
+    kind: str,
+    workers: int,
+    tuned: bool = True,
+    keep_memory: bool = False,
+    device: str = "cpu",
+) -> None:
+    torch.set_num_threads(1)
+    if keep_memory:
+        from raytrainer._cluster.allocator import keep_freed_memory
+
+        keep_freed_memory()
+    if kind != "alone":
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=workers)
+    model, optimizer = wrap(workload.WORKS[work].model().to(device), kind, tuned)
+    columns = {name: torch.from_numpy(values) for name, values in arrays.items()}
+    if device == "cuda":
+        columns = {name: values.pin_memory() for name, values in columns.items()}
+    rows = workload.WORKS[work].rows_per_worker
+    starts = range(rank * rows, len(columns["y"]) // (workers * rows) * workers * rows, workers * rows)
+    for step, start in enumerate(itertools.cycle(starts), 1):
+        batch = {k: v[start : start + rows].to(device, non_blocking=True) for k, v in columns.items()}
+        optimizer.zero_grad()
+        loss = workload.loss_of(model, batch)
+        loss.backward()
+        optimizer.step()
+        if device == "cpu" or step % _STEPS_BETWEEN_GPU_SYNCS == 0:
+            workload.note_step(folder, step, loss.item())
+
+
+def main(file: str, workers: int = 2, **options: Any) -> None:
+    worker = partial(
+        train, arrays=workload.as_arrays(pq.ParquetFile(file).read()), workers=workers, **options
+    )
+    pa.default_memory_pool().release_unused()
+    torch.multiprocessing.start_processes(worker, nprocs=workers, start_method="fork")
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))

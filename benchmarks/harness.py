@@ -1,0 +1,159 @@
+"""Starts contenders as real jobs, reads their steps, and lets several take turns on the machine."""
+
+import json
+import os
+import re
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from contenders import workload
+
+from support.processes import Child, wait_until
+
+Contender = dict[str, Any]
+"""A script in contenders/, and its options."""
+
+_TURN_SECONDS, _TURNS_PER_REPEAT = 2.0, 2
+
+
+class Line(NamedTuple):
+    time: float
+    pid: int
+    step: int
+    loss: float
+    began: float
+    """When the step began. Only raytrainer notes it."""
+
+
+class Job(Child):
+    """All times are read from the lines that its workers write, one for each finished step."""
+
+    def __init__(
+        self, scratch: Path, work: str, script: str, file: Path | None = None, env: Any = None, **options: Any
+    ) -> None:
+        if file is None and not (file := scratch / f"{workload.WORKS[work].data.__name__}.parquet").exists():
+            workload.write_rows(file, *workload.WORKS[work].data())
+        self.folder = Path(tempfile.mkdtemp(dir=scratch))
+        (self.folder / "steps").touch()
+        self._lines, self._read_bytes, self.launched = list[Line](), 0, time.time()
+        options |= {"work": work, "file": str(file), "folder": str(self.folder)}
+        script_file = Path(__file__).parent / "contenders" / f"{script}.py"
+        super().__init__(
+            [sys.executable, script_file, json.dumps(options)],
+            self.folder / "log",
+            env=os.environ | (env or {}),
+        )
+
+    def lines(self, since: float = 0) -> list[Line]:
+        assert self.process.poll() in (None, 0), self.output
+        with (self.folder / "steps").open("rb") as log:
+            log.seek(self._read_bytes)
+            whole = [line for line in log if line.endswith(b"\n")]
+        self._read_bytes += sum(map(len, whole))
+        self._lines += [
+            Line(float(t), int(p), int(s), *map(float, rest)) for t, p, s, *rest in map(bytes.split, whole)
+        ]
+        return [line for line in self._lines if line.time > since]
+
+    def await_step(self, step: int) -> None:
+        wait_until(
+            lambda: any(line.step >= step for line in self.lines()[-1:]), f"step {step}", 600, every=0.5
+        )
+
+    def cpu_seconds(self) -> float:
+        return sum(self.process.cpu_times()[:2])
+
+    def loss_over(self, steps: Collection[int]) -> float:
+        return statistics.fmean(line.loss for line in self.lines() if line.step in steps)
+
+
+@contextmanager
+def scratch_folder(tracked: bool = True) -> Iterator[Path]:
+    """With an MLflow database, as on a machine that has run anything before."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that no frozen job is left behind
+    with tempfile.TemporaryDirectory() as folder:
+        if tracked:
+            from raytrainer._tracking.destination import import_mlflow
+
+            import_mlflow().MlflowClient(f"sqlite:///{folder}/mlflow.db")
+        yield Path(folder)
+
+
+class Timing(NamedTuple):
+    milliseconds: list[float]
+    """A step's mean time in each repeat."""
+    loss: float
+    """Over the last 20 steps that all contenders have taken."""
+    driver_load: float
+    """The share of a core that the job's first process used."""
+    driver_bytes: int
+
+
+def take_turns(scratch: Path, contenders: Mapping[str, Contender], repeats: int) -> dict[str, Timing]:
+    """All stay alive, and all but one are frozen, with their drivers and their Ray.
+
+    So each pays for its own background work, and a slow minute of the machine falls on all alike.
+    """
+    with ExitStack() as stack:
+        jobs, turns = dict[str, Job](), defaultdict[str, list[float]](list)
+        for name, contender in contenders.items():
+            options = dict(contender)
+            head_start = options.pop("head_start", 10)
+            jobs[name] = stack.enter_context(Job(scratch, **options))
+            jobs[name].await_step(head_start)
+            time.sleep(_TURN_SECONDS)
+            jobs[name].send_all(signal.SIGSTOP)
+
+        def one_round() -> None:
+            for name, job in jobs.items():
+                job.send_all(signal.SIGCONT)
+                turns[name].append(time.time())
+                time.sleep(_TURN_SECONDS)
+                job.send_all(signal.SIGSTOP)
+                turns[name].append(time.time())
+
+        one_round()  # to warm up
+        used = {name: job.cpu_seconds() for name, job in jobs.items()}
+        for _ in range(rounds := repeats * _TURNS_PER_REPEAT):
+            one_round()
+        common = set.intersection(*({line.step for line in job.lines()} for job in jobs.values()))
+        return {
+            name: Timing(
+                _step_times(job.lines(turns[name][0]), turns[name]),
+                job.loss_over(sorted(common)[-21:-1]),
+                (job.cpu_seconds() - used[name]) / (rounds * _TURN_SECONDS),
+                job.process.memory_info().rss,
+            )
+            for name, job in jobs.items()
+        }
+
+
+def _step_times(lines: list[Line], edges: list[float]) -> list[float]:
+    """By a clock that runs only during the turns, so a pause counts wherever it falls. The first turn is left out."""
+    awake = np.cumsum([0, *(span * (at % 2 == 0) for at, span in enumerate(np.diff(edges)))])
+    rates = []
+    for pid in {line.pid for line in lines}:
+        times, steps = np.transpose([(line.time, line.step) for line in lines if line.pid == pid])
+        times = np.interp(times, edges, awake)
+        marks = np.minimum(awake[1 :: 2 * _TURNS_PER_REPEAT], times[-1])
+        rates.append(np.diff(np.interp(marks, times, steps)) / np.diff(marks))
+    # Only workers that don't communicate differ, and a job is as quick as its slowest.
+    return (1000 / np.min(rates, axis=0)).tolist()
+
+
+def peak_mib(pid: int) -> float:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
+
+
+def check_same_loss(losses: Mapping[str, float], tolerance: float) -> None:
+    if max(losses.values()) > (1 + tolerance) * min(losses.values()):
+        raise SystemExit(f"The losses differ by over {tolerance:.1%}, so not all did the same work: {losses}")

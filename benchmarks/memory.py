@@ -1,0 +1,81 @@
+"""Each worker's peak memory beside DDP's and ZeRO's, and a checkpoint's stall beside `torch.save`."""
+
+import statistics
+import time
+from pathlib import Path
+
+import torch
+from contenders import workload
+from harness import Contender, Job, peak_mib, scratch_folder
+from report import Report, spread
+
+import raytrainer as rt
+
+WORK = "18M MLP"
+CONTENDERS: dict[str, Contender] = {
+    "DDP, tuned": {"script": "plain_torch", "kind": "ddp"},
+    "ZeRO, tuned": {"script": "plain_torch", "kind": "zero"},
+    "sharded, no snapshots": {"script": "ours", "snapshots": False},
+    "sharded": {"script": "ours"},
+    "main, no snapshots": {"script": "ours", "optimize": "main", "snapshots": False},
+    "main": {"script": "ours", "optimize": "main"},
+}
+STEPS_APART, SAVES = 20, 5
+
+
+def peaks(scratch: Path, contender: Contender, workers: int) -> str:
+    """Over 20 steps, which span several snapshots, on data so small that it hardly counts."""
+    file = workload.write_rows(scratch / "few.parquet", *workload.clusters(32 * workers * 50))
+    with Job(scratch, WORK, file=file, workers=workers, **contender) as job:
+        job.await_step(20)
+        sizes = sorted(map(peak_mib, {line.pid for line in job.lines()}), reverse=True)
+    return ", ".join(f"{size:.0f}" for size in sizes)
+
+
+def blocking_saves(scratch: Path) -> list[float]:
+    model = workload.WORKS[WORK].model()
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(1, workload.PIXELS)).sum().backward()
+    optimizer.step()
+    seconds = []
+    for number in range(SAVES):
+        began = time.perf_counter()
+        torch.save((model.state_dict(), optimizer.state_dict()), scratch / f"{number}.pt")
+        seconds.append(time.perf_counter() - began)
+    return seconds
+
+
+def checkpoint_costs(scratch: Path, optimize: str) -> dict[str, object]:
+    with Job(scratch, WORK, "ours", optimize=optimize, checkpoint_every=STEPS_APART) as job:
+        job.await_step((SAVES + 1) * STEPS_APART + 1)
+        lines = {line.step: line for line in job.lines()}
+    saves = range(STEPS_APART, SAVES * STEPS_APART + 1, STEPS_APART)
+    usual = statistics.median(line.time - line.began for line in lines.values())
+    stalls = [lines[step + 1].began - lines[step].time for step in saves]
+    blocking = blocking_saves(scratch)
+    return {
+        "Stall": spread(1000 * stall for stall in stalls),
+        "torch.save": spread(1000 * seconds for seconds in blocking),
+        "Stall over torch.save": statistics.median(stalls) / statistics.median(blocking),
+        "Lost in all": spread(
+            1000 * (lines[s + STEPS_APART].time - lines[s].time - STEPS_APART * usual) for s in saves
+        ),
+    }
+
+
+def main(workers: tuple[int, ...] = (2, 4)) -> None:
+    """Needs Linux."""
+    report = Report("memory")
+    with scratch_folder() as scratch:
+        report.table(
+            "ms a checkpoint", {mode: checkpoint_costs(scratch, mode) for mode in ("sharded", "main")}
+        )
+        rows = {
+            name: {f"{count} workers": peaks(scratch, contender, count) for count in workers}
+            for name, contender in CONTENDERS.items()
+        }
+        report.table("Peak MiB of each worker", rows)
+
+
+if __name__ == "__main__":
+    rt.launch(main)
