@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
+FASHION ?= $(firstword $(wildcard /usr/share/datasets/fashion-mnist) ~/.raytrainer/data/fashion-mnist)
 
 .PHONY: install demo test test-system lint format bench
 
@@ -33,6 +34,11 @@ format: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/throughput.py
-	PYTHONPATH=tests $(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/chart.py
+	$(BIN)/python benchmarks/one_worker.py --actor
+	$(BIN)/python benchmarks/short_run.py --fashion $(FASHION)
+	$(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/data.py --fashion $(FASHION)
 	$(BIN)/python benchmarks/soak.py
-	$(BIN)/python benchmarks/data.py

@@ -1,4 +1,8 @@
-"""Starts contenders as real jobs, reads their steps, and lets several take turns on the machine."""
+"""Starts contenders as real jobs, reads their steps, and lets several take turns on the machine.
+
+All but one are frozen, with their drivers and their Ray. So each pays for its own background work, and a slow
+minute of the machine falls on all alike.
+"""
 
 import json
 import os
@@ -17,6 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from contenders import workload
 
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.processes import Child, wait_until
 
 Contender = dict[str, Any]
@@ -45,6 +50,8 @@ class Job(Child):
         self.folder = Path(tempfile.mkdtemp(dir=scratch))
         (self.folder / "steps").touch()
         self._lines, self._read_bytes, self.launched = list[Line](), 0, time.time()
+        self.edges = [self.launched]
+        """The moments at which it woke and was frozen, in turn."""
         options |= {"work": work, "file": str(file), "folder": str(self.folder)}
         script_file = Path(__file__).parent / "contenders" / f"{script}.py"
         super().__init__(
@@ -64,10 +71,26 @@ class Job(Child):
         ]
         return [line for line in self._lines if line.time > since]
 
-    def await_step(self, step: int) -> None:
+    def await_step(self, step: int, every: float = 0.5) -> None:
         wait_until(
-            lambda: any(line.step >= step for line in self.lines()[-1:]), f"step {step}", 600, every=0.5
+            lambda: any(line.step >= step for line in self.lines()[-1:]), f"step {step}", 600, every=every
         )
+
+    def freeze(self) -> None:
+        self.send_all(signal.SIGSTOP)
+        self.edges.append(time.time())
+
+    def take_turn(self, seconds: float) -> None:
+        self.send_all(signal.SIGCONT)
+        self.edges.append(time.time())
+        time.sleep(seconds)
+        self.freeze()
+
+    def awake_at(self, moments: Any) -> np.ndarray:
+        """For each moment, the seconds that it had been awake since its launch."""
+        spans = np.diff(self.edges)
+        spans[1::2] = 0
+        return np.interp(moments, self.edges, [0, *np.cumsum(spans)])
 
     def cpu_seconds(self) -> float:
         return sum(self.process.cpu_times()[:2])
@@ -99,54 +122,41 @@ class Timing(NamedTuple):
 
 
 def take_turns(scratch: Path, contenders: Mapping[str, Contender], repeats: int) -> dict[str, Timing]:
-    """All stay alive, and all but one are frozen, with their drivers and their Ray.
-
-    So each pays for its own background work, and a slow minute of the machine falls on all alike.
-    """
     with ExitStack() as stack:
-        jobs, turns = dict[str, Job](), defaultdict[str, list[float]](list)
+        jobs = {}
         for name, contender in contenders.items():
             options = dict(contender)
             head_start = options.pop("head_start", 10)
             jobs[name] = stack.enter_context(Job(scratch, **options))
             jobs[name].await_step(head_start)
-            time.sleep(_TURN_SECONDS)
-            jobs[name].send_all(signal.SIGSTOP)
-
-        def one_round() -> None:
+            jobs[name].freeze()
+        marks, used = defaultdict[str, list[float]](list), {}
+        for _ in range(1 + repeats):  # the first is to warm up
+            for _ in range(_TURNS_PER_REPEAT):
+                for job in jobs.values():
+                    job.take_turn(_TURN_SECONDS)
             for name, job in jobs.items():
-                job.send_all(signal.SIGCONT)
-                turns[name].append(time.time())
-                time.sleep(_TURN_SECONDS)
-                job.send_all(signal.SIGSTOP)
-                turns[name].append(time.time())
-
-        one_round()  # to warm up
-        used = {name: job.cpu_seconds() for name, job in jobs.items()}
-        for _ in range(rounds := repeats * _TURNS_PER_REPEAT):
-            one_round()
+                marks[name].append(job.edges[-1])
+                used.setdefault(name, job.cpu_seconds())
         common = set.intersection(*({line.step for line in job.lines()} for job in jobs.values()))
         return {
             name: Timing(
-                _step_times(job.lines(turns[name][0]), turns[name]),
+                _step_times(job, marks[name]),
                 job.loss_over(sorted(common)[-21:-1]),
-                (job.cpu_seconds() - used[name]) / (rounds * _TURN_SECONDS),
+                (job.cpu_seconds() - used[name]) / np.ptp(job.awake_at(marks[name])),
                 job.process.memory_info().rss,
             )
             for name, job in jobs.items()
         }
 
 
-def _step_times(lines: list[Line], edges: list[float]) -> list[float]:
-    """By a clock that runs only during the turns, so a pause counts wherever it falls. The first turn is left out."""
-    awake = np.cumsum([0, *(span * (at % 2 == 0) for at, span in enumerate(np.diff(edges)))])
-    rates = []
+def _step_times(job: Job, marks: list[float]) -> list[float]:
+    """Between the marks. A pause counts wherever it falls, and a job is as quick as its slowest worker."""
+    rates, lines = [], job.lines()
     for pid in {line.pid for line in lines}:
         times, steps = np.transpose([(line.time, line.step) for line in lines if line.pid == pid])
-        times = np.interp(times, edges, awake)
-        marks = np.minimum(awake[1 :: 2 * _TURNS_PER_REPEAT], times[-1])
-        rates.append(np.diff(np.interp(marks, times, steps)) / np.diff(marks))
-    # Only workers that don't communicate differ, and a job is as quick as its slowest.
+        edges = job.awake_at(np.minimum(marks, times[-1]))
+        rates.append(np.diff(np.interp(edges, job.awake_at(times), steps)) / np.diff(edges))
     return (1000 / np.min(rates, axis=0)).tolist()
 
 

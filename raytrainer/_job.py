@@ -118,6 +118,8 @@ class Job:
             pickled, self.plan, placement, self.cluster.optimize == "sharded", session.store.probe
         )
         crew, feeds = site.start(recipe, partial(self._open_feeds, site), make_crew)
+        for reporter in session.reporters:
+            reporter.warm_up()
         return crew, *feeds
 
     def _connect(self, stack: ExitStack, session: Session) -> "RaySite":

@@ -9,8 +9,15 @@ import pytest
 import torch
 
 from raytrainer._engine.boards import Board
+from raytrainer._engine.links import Links
+from raytrainer._errors import PeerLostError
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
+
+
+def together(work, size):
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(work, range(size)))
 
 
 def connect(addresses=("here", "here"), tamper=lambda value: value):
@@ -18,16 +25,15 @@ def connect(addresses=("here", "here"), tamper=lambda value: value):
 
     def join(rank):
         def share(value):
-            values[rank] = tamper(value) if rank else value
+            values[rank] = value
             barrier.wait()
-            shared = [values[peer] for peer in sorted(values)]
+            shared = [values[peer] if peer == rank else tamper(values[peer]) for peer in sorted(values)]
             barrier.wait()
             return shared
 
-        return Board.connect(rank, addresses[rank], share)
+        return Links.connect(rank, addresses[rank], share)
 
-    with ThreadPoolExecutor(len(addresses)) as pool:
-        return list(pool.map(join, range(len(addresses))))
+    return together(join, len(addresses))
 
 
 def open_boards():
@@ -37,7 +43,8 @@ def open_boards():
 
 def test_messages_of_any_type_stay_whole_while_the_board_grows_and_its_files_end_with_it():
     before = open_boards()
-    writer, reader = connect()
+    links = connect()
+    writer, reader = together(lambda rank: Board(rank, links[rank]), 2)
     for size in (3, 100_001, 5):
         writer.rewind()
         messages = [torch.rand(size).to(kind) for kind in (torch.bfloat16, torch.complex128, torch.float32)]
@@ -50,16 +57,21 @@ def test_messages_of_any_type_stay_whole_while_the_board_grows_and_its_files_end
     assert open_boards() == before
 
 
-def test_nobody_shares_memory_unless_all_can(tmp_path, monkeypatch):
-    before = open_boards()
+def test_nobody_links_up_unless_all_can(monkeypatch):
+    def as_from_another_container(value):
+        return (value[0], f"{value[1]}?") if isinstance(value, tuple) else value
+
+    assert all(connect(["here"] * 3))
     assert connect(["here", "here", "there"]) == [None] * 3
-    with (tmp_path / "stranger").open("w") as stranger:
-        for path in (f"/proc/self/fd/{stranger.fileno()}", "/proc/0/fd/9"):  # as from another container
-
-            def misled(value, path=path):
-                return (value[0], path, value[2]) if isinstance(value, tuple) else value
-
-            assert connect(tamper=misled) == [None] * 2
+    assert connect(tamper=as_from_another_container) == [None] * 2
     monkeypatch.setenv("RAYTRAINER_SHARED_MEMORY", "0")
     assert connect() == [None] * 2
-    assert open_boards() == before
+
+
+@pytest.mark.parametrize("closer", [0, 1])
+def test_a_waiting_worker_wakes_when_either_end_closes(closer):
+    links, frames = connect(), [memoryview(bytearray(8)) for _ in range(2)]
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(links[0].gather, frames)
+        links[closer].close()
+        assert isinstance(waiting.exception(60), PeerLostError)

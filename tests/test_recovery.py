@@ -1,5 +1,6 @@
 """Whatever befalls the workers, and whenever, the result is the uninterrupted run's."""
 
+import math
 import random
 from functools import partial
 
@@ -26,7 +27,7 @@ def run(fit, monkeypatch):
     """A bitwise run in which a snapshot is due after every step."""
     torch.set_default_dtype(torch.float32)
     monkeypatch.setattr(pacing, "_LEAST_SECONDS_APART", 0)
-    monkeypatch.setattr(pacing, "_SHARE_OF_TIME", 1)
+    monkeypatch.setattr(pacing, "_SHARE_OF_TIME", math.inf)
     return partial(fit, Noisy, table(), table(20, seed=1), epochs=4, shuffle=True, bitwise=True, log_every=2)
 
 
@@ -98,17 +99,16 @@ def test_failures_without_progress_are_bounded(run):
     )
 
 
-def test_snapshots_are_spaced_to_cost_3_percent_of_the_time():
-    now = [0.0]
-    pacer = pacing.SnapshotPacer(lambda: now[0])
-    pacer.charge(5)
-    now[0] = 1
-    assert pacer.is_due()
-    pacer.charge(0.3)
-    now[0] = 10.69
-    assert not pacer.is_due()
-    now[0] = 10.71
-    assert pacer.is_due()
+def test_snapshots_are_spaced_to_cost_2_percent_of_the_time_whatever_one_odd_measurement_says():
+    pacer = pacing.SnapshotPacer()
+
+    def steps_after(cost, first_step=0.25):
+        pacer.charge(cost)
+        pacer.note_step(first_step)
+        return next(count for count in range(1, 999) if pacer.is_due() or pacer.note_step(0.25))
+
+    assert [steps_after(cost) for cost in (5, 0.25, 0.25, 600, 0.25, 0.001)] == [4, 50, 50, 50, 50, 4]
+    assert steps_after(0.001, first_step=600) == 4
 
 
 def test_a_second_copy_goes_to_another_node_and_never_to_a_worker_that_leaves():

@@ -1,30 +1,40 @@
 """The two budgets of recovery: how often to take a snapshot, and how many failures to put up with."""
 
-import time
-from collections.abc import Callable
+import statistics
+from collections import deque
 
 from raytrainer._errors import ClusterError
 
-_SHARE_OF_TIME = 0.03
+_SHARE_OF_TIME = 0.02
 _LEAST_SECONDS_APART = 1.0
 
 
 class SnapshotPacer:
-    """Spaces snapshots so that they cost at most 3% of the time."""
+    """Spaces snapshots so that they cost about 2% of the time in steps.
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
-        self._due = clock() + _LEAST_SECONDS_APART
-        self._warm = False
-        """The first snapshot falls among the start's imports, so its time says nothing of the next."""
+    One odd measurement, as of a laptop that slept, neither brings a snapshot on nor puts the next one off.
+    """
+
+    def __init__(self) -> None:
+        self._step_seconds: deque[float] = deque(maxlen=9)
+        self._seconds_to_go = _LEAST_SECONDS_APART
+        self._last_cost = 0.0
+
+    @property
+    def usual_step_seconds(self) -> float:
+        return statistics.median_low(self._step_seconds or [0])
+
+    def note_step(self, seconds: float) -> None:
+        self._step_seconds.append(seconds)
+        self._seconds_to_go -= self.usual_step_seconds
 
     def is_due(self) -> bool:
-        return self._clock() >= self._due
+        return self._seconds_to_go <= 0
 
     def charge(self, seconds: float) -> None:
         """A snapshot has just held training up for this long."""
-        earned = seconds * (1 / _SHARE_OF_TIME - 1) if self._warm else 0
-        self._due, self._warm = self._clock() + max(_LEAST_SECONDS_APART, earned), True
+        cost, self._last_cost = min(seconds, self._last_cost), seconds
+        self._seconds_to_go = max(_LEAST_SECONDS_APART, cost / _SHARE_OF_TIME)
 
 
 class FailureBudget:

@@ -6,9 +6,7 @@ planned resize and a crash differ only in where that state is found.
 
 import logging
 import math
-import statistics
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -62,11 +60,10 @@ class Regrouper:
         self._disruption: _Disruption | None = None
         self._workers = 0
         self._last_step_at = self._nothing_wanted_at = time.monotonic()
-        self._step_seconds: deque[float] = deque(maxlen=25)
 
     def note_step(self, seconds: float) -> None:
         self._last_step_at = time.monotonic()
-        self._step_seconds.append(seconds)
+        self._pacer.note_step(seconds)
 
     def wants_pause(self) -> bool:
         """Whether `tend` has anything to do."""
@@ -248,9 +245,7 @@ class Regrouper:
             workers_before=disruption.workers,
             workers_after=self._workers,
             steps_replayed=replayed,
-            seconds_lost=time.monotonic()
-            - disruption.since
-            + replayed * statistics.median(self._step_seconds or [0]),
+            seconds_lost=time.monotonic() - disruption.since + replayed * self._pacer.usual_step_seconds,
         )
         self._last_step_at = time.monotonic()
         session.recoveries += (recovery,)

@@ -39,6 +39,9 @@ class Status:
 class Reporter:
     run_id: str | None = None
 
+    def warm_up(self) -> None:
+        """The workers are starting. Slow imports cost least now, and would later hold the first steps up."""
+
     def started(self, opening: Opening) -> None: ...
 
     def advanced(self, status: Status) -> None: ...

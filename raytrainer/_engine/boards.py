@@ -6,12 +6,11 @@ with their processes, and don't count against a container's small /dev/shm.
 
 import mmap
 import os
-import uuid
 import weakref
-from collections.abc import Callable
-from typing import Any, Self
 
 import torch
+
+from raytrainer._engine.links import Links
 
 _ALIGNMENT = 64
 
@@ -19,23 +18,13 @@ _ALIGNMENT = 64
 class Board:
     """It knows nothing of time: a worker may read a message once it was told of it, until the writer rewinds."""
 
-    def __init__(self, rank: int, files: list[int]) -> None:
-        self._rank, self._files, self._end = rank, files, 0
-        self._maps = [torch.empty(0, dtype=torch.uint8) for _ in files]
-        for file in files:
+    def __init__(self, rank: int, links: Links) -> None:
+        """All workers make one together."""
+        self._rank, self._end = rank, 0
+        self._files = links.trade(os.memfd_create("raytrainer"))
+        self._maps = [torch.empty(0, dtype=torch.uint8) for _ in self._files]
+        for file in self._files:
             weakref.finalize(self, os.close, file)
-
-    @classmethod
-    def connect(cls, rank: int, address: str, share: Callable[[Any], list[Any]]) -> Self | None:
-        """All workers call it together. None unless each can open all the others' files."""
-        name = f"raytrainer-{uuid.uuid4().hex}"
-        own = _create(name)
-        offers = share(None if own is None else (address, f"/proc/{os.getpid()}/fd/{own}", name))
-        together = all(offer and offer[0] == address for offer in offers)
-        opened = [own if peer == rank else _open(*offer[1:]) for peer, offer in enumerate(offers) if together]
-        files = [file for file in opened or [own] if file is not None]
-        board = cls(rank, files)  # first, since it closes them
-        return board if all(share(len(files) == len(offers))) else None
 
     def rewind(self) -> None:
         self._end = 0
@@ -55,20 +44,3 @@ class Board:
         if end > len(self._maps[writer]):
             self._maps[writer] = torch.frombuffer(mmap.mmap(self._files[writer], 0), dtype=torch.uint8)
         return self._maps[writer][start:end].view(like.dtype)
-
-
-def _create(name: str) -> int | None:
-    if os.environ.get("RAYTRAINER_SHARED_MEMORY") == "0":
-        return None
-    try:
-        return os.memfd_create(name)
-    except (AttributeError, OSError):  # only Linux has it
-        return None
-
-
-def _open(path: str, name: str) -> int | None:
-    """In another container, that path leads nowhere or to a stranger's file."""
-    try:
-        return os.open(path, os.O_RDWR) if name in os.readlink(path) else None
-    except OSError:
-        return None

@@ -2,15 +2,16 @@
 
 import json
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
-import numpy as np
 import torch
 
 from raytrainer._engine import backends
 from raytrainer._engine.boards import Board
+from raytrainer._engine.links import LARGEST_FRAME, Links
 from raytrainer._errors import PeerLostError
 
 Work = Any
@@ -36,12 +37,14 @@ class Rendezvous:
 class Group:
     """Messages between workers. Every member must make the same calls in the same order.
 
-    Small messages and CPU tensors travel over gloo, and CUDA tensors over NCCL.
+    Small messages and CPU tensors travel over gloo, and CUDA tensors over NCCL. CPU workers on one machine
+    take short cuts: `Links` for small messages, and a `Board` for each step's tensors.
     """
 
     def __init__(self, rank: int = 0, size: int = 1, gloo: Any = None, nccl: Any = None) -> None:
         self.rank, self.size = rank, size
         self._gloo, self._nccl = gloo, nccl
+        self._links: Links | None = None
         self._frame_bytes = 512
         self._closed = False
         self.waiting, self.arrivals = False, 0
@@ -63,9 +66,10 @@ class Group:
 
     def share_memory(self, address: str) -> None:
         """If all workers are on one machine."""
-        if self.size > 1:
-            self.gradient_board = Board.connect(self.rank, address, self.share)
-            self.weight_board = self.gradient_board and Board.connect(self.rank, address, self.share)
+        if self.size > 1 and (links := Links.connect(self.rank, address, self.share)):
+            self._links = links
+            self.check_open()  # a `close` until now has missed them
+            self.gradient_board, self.weight_board = Board(self.rank, links), Board(self.rank, links)
 
     @property
     def peers(self) -> list[int]:
@@ -76,6 +80,8 @@ class Group:
         if self._closed:
             return
         self._closed = True
+        if self._links:
+            self._links.close()
         if self._gloo is not None:
             backends.break_gloo(self._gloo, self.peers)
         if self._nccl is not None:  # second: the step that this wakes must find nobody to agree with
@@ -98,13 +104,10 @@ class Group:
         return _guarded(self._backend(tensor).broadcast, tensor.view(torch.uint8), owner)
 
     def wait(self, works: Iterable[Work]) -> None:
-        self.waiting = True
-        try:
+        with self._waiting():
             for work in works:
                 _guarded(work.wait)
                 self.arrivals += 1
-        finally:
-            self.waiting = False
 
     def swap(self, outgoing: Iterable[Letter], incoming: Iterable[Letter]) -> None:
         """Send and fill byte buffers. Those between two workers pair up in their order."""
@@ -125,22 +128,35 @@ class Group:
             return [payload]
         message = len(payload).to_bytes(_LENGTH_BYTES, "little") + payload
         frames = self._gather(message, self._frame_bytes)
-        ends = [_LENGTH_BYTES + int.from_bytes(frame[:_LENGTH_BYTES].tobytes(), "little") for frame in frames]
+        ends = [_LENGTH_BYTES + int.from_bytes(frame[:_LENGTH_BYTES], "little") for frame in frames]
         if max(ends) > self._frame_bytes:
             frames = self._gather(message, max(ends))
             self._frame_bytes = min(2 * max(ends), _LARGEST_KEPT_FRAME)
-        return [frame[_LENGTH_BYTES:end].tobytes() for frame, end in zip(frames, ends, strict=True)]
+        return [bytes(frame[_LENGTH_BYTES:end]) for frame, end in zip(frames, ends, strict=True)]
 
-    def _gather(self, message: bytes, width: int) -> np.ndarray:
-        frames = np.zeros((self.size, width), np.uint8)
-        frames[self.rank, : len(message)] = np.frombuffer(message[:width], np.uint8)
-        rows = [torch.from_numpy(frame) for frame in frames]
+    def _gather(self, message: bytes, width: int) -> list[memoryview]:
+        frames = [memoryview(bytearray(width)) for _ in range(self.size)]
+        frames[self.rank][: len(message)] = message[:width]
+        if self._links and width <= LARGEST_FRAME:
+            with self._waiting():
+                self._links.gather(frames)
+                self.arrivals += 1
+            return frames
+        rows = list(map(_as_tensor, frames))
         if self.size > _MOST_DIRECT_SHARERS:
             self.wait([_guarded(self._gloo.allgather, [rows], [rows[self.rank].clone()])])
         else:
             works = [self.receive(rows[peer], peer, tag=0) for peer in self.peers]
             self.wait(works + [self.send(rows[self.rank], peer, tag=0) for peer in self.peers])
         return frames
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        self.waiting = True
+        try:
+            yield
+        finally:
+            self.waiting = False
 
     def _backend(self, tensor: torch.Tensor) -> Any:
         return self._nccl if tensor.is_cuda else self._gloo

@@ -4,6 +4,7 @@ Storage is the truth. The thread works towards the latest state that it was told
 from what MLflow really holds after any failure, so an outage delays points but never loses or doubles one.
 """
 
+import importlib
 import json
 import logging
 import threading
@@ -27,7 +28,7 @@ from raytrainer._errors import CheckpointError
 from raytrainer._secrets import redact
 from raytrainer._settings import Cluster
 from raytrainer._storage import Location
-from raytrainer._tracking.destination import Destination
+from raytrainer._tracking.destination import Destination, import_mlflow
 from raytrainer._tracking.mlflow_run import MOST_POINTS_PER_CALL, MlflowRun
 from raytrainer._tracking.model import PackedTask
 
@@ -54,6 +55,12 @@ class Tracker(Reporter):
         self._last_success = time.monotonic()
         self._failures = 0
         self._thread: threading.Thread | None = None
+
+    def warm_up(self) -> None:
+        with suppress(Exception):  # the thread meets it again, and reports it
+            import_mlflow()
+            if self._destination.database:
+                importlib.import_module("mlflow.store.tracking.sqlalchemy_store")
 
     def started(self, opening: Opening) -> None:
         params = _params(opening.facts)
