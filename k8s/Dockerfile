@@ -4,8 +4,8 @@ ARG DEVICE=cpu
 
 FROM python:3.11-slim-bookworm AS base
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/opt/constraints.txt
-# KubeRay's health probes may call wget.
-RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+# For torch.compile.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 COPY constraints.txt /opt/
 
 FROM base AS cpu
@@ -19,7 +19,7 @@ RUN pip install torch
 FROM $DEVICE
 COPY pyproject.toml README.md /tmp/source/
 COPY raytrainer /tmp/source/raytrainer
-RUN pip install /tmp/source && rm -r /tmp/source && useradd --create-home --uid 1000 ray
+RUN pip install '/tmp/source[lm]' && rm -r /tmp/source && useradd --create-home --uid 1000 ray
 WORKDIR /app
 COPY jobs jobs
 USER 1000

@@ -1,6 +1,7 @@
 """The other forms in which a cluster or a checkpoint may be given: Ray Train's, and MLflow's."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -71,7 +72,16 @@ def within_reach(given: str, run: Run, store: RunStore) -> Location:
                 return store.locate(newest_first(kept)[0])
             return store.stage(download.checkpoint)
     folder = Location.parse(given)
-    return store.stage(open_checkpoint(folder)) if folder.is_local and not store.folder.is_local else folder
+    ray = sys.modules.get("ray")
+    on_a_cluster = os.environ.get("RAY_ADDRESS") or (ray and ray.is_initialized())
+    in_storage = store.folder.is_local and folder.path.startswith(
+        store.folder.path.removesuffix(store.folder.name)
+    )
+    return (
+        store.stage(open_checkpoint(folder))
+        if folder.is_local and on_a_cluster and not in_storage
+        else folder
+    )
 
 
 def _is_rays(value: Any, name: str) -> bool:

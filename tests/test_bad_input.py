@@ -187,9 +187,11 @@ def test_the_device_is_the_one_asked_for_else_cuda_else_mps_else_the_cpu():
     assert placed({"CPU": 8}, capacity=mac, workers=2).device == "cpu"
 
 
-def test_auto_asks_on_an_autoscaling_cluster_that_has_no_gpu_node_yet():
+def test_auto_asks_on_an_autoscaling_cluster_that_has_no_gpu_node_yet(caplog):
     with pytest.raises(rt.ConfigError, match="device='cuda'"):
-        placed({"CPU": 2}, capacity={"autoscaler_limits": {"CPU": 64, "GPU": 8}})
+        placed({}, capacity={"may_grow": True})
+    assert placed({"CPU": 2}, capacity={"may_grow": True}).device == "cpu"
+    assert "Training on CPUs" in caplog.text
 
 
 def test_a_lazy_data_set_is_left_a_cpu_or_the_run_explains_itself():

@@ -2,17 +2,19 @@
 
 import gc
 import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from raytrainer._engine.boards import Board
+from raytrainer._engine.boards import Board, can_share_memory
 from raytrainer._engine.links import Links
 from raytrainer._errors import PeerLostError
+from support.tasks import Mlp, table
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
 def together(work, size):
@@ -41,7 +43,8 @@ def open_boards():
     return sum("memfd:raytrainer" in os.path.realpath(file) for file in os.scandir("/proc/self/fd"))
 
 
-def test_messages_of_any_type_stay_whole_while_the_board_grows_and_its_files_end_with_it():
+def test_messages_of_any_type_stay_whole_while_the_board_grows_and_its_files_end_with_it(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda's Python
     before = open_boards()
     links = connect()
     writer, reader = together(lambda rank: Board(rank, links[rank]), 2)
@@ -64,8 +67,10 @@ def test_nobody_links_up_unless_all_can(monkeypatch):
     assert all(connect(["here"] * 3))
     assert connect(["here", "here", "there"]) == [None] * 3
     assert connect(tamper=as_from_another_container) == [None] * 2
+    assert connect(["here", None]) == connect([None, None]) == [None] * 2
+    assert can_share_memory()
     monkeypatch.setenv("RAYTRAINER_SHARED_MEMORY", "0")
-    assert connect() == [None] * 2
+    assert not can_share_memory()
 
 
 @pytest.mark.parametrize("closer", [0, 1])
@@ -75,3 +80,14 @@ def test_a_waiting_worker_wakes_when_either_end_closes(closer):
         waiting = pool.submit(links[0].gather, frames)
         links[closer].close()
         assert isinstance(waiting.exception(60), PeerLostError)
+
+
+def test_one_long_message_does_not_pad_the_later_ones_for_good(fit):
+    def frame_after_a_long_message(worker):
+        group = worker.engine.group
+        assert group.share("x" * 50_000) == ["x" * 50_000] * 2
+        assert all(group.share(number) == [number] * 2 for number in range(10))
+        return max(group._recent_frames)
+
+    fit(Mlp, table(), workers=2, steps=1)
+    assert max(fit.crew.inspect(frame_after_a_long_message)) < 512

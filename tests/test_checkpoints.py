@@ -18,9 +18,11 @@ from pyarrow import fs as pafs
 import raytrainer as rt
 from raytrainer import _codec, _storage
 from raytrainer._checkpoint import format as checkpoint_format
+from raytrainer._checkpoint.format import Checkpoint
 from raytrainer._checkpoint.store import RunStore
 from raytrainer._driver import reminder
 from raytrainer._driver.triggers import Trigger
+from raytrainer._engine import state
 from support.plain import assert_matches_plain, assert_same_run, interrupted, plain_loop, weights
 from support.processes import wait_until
 from support.tasks import Mlp, Noisy, adamw, table
@@ -320,3 +322,27 @@ def test_a_store_whose_every_other_listing_or_read_fails_loses_nothing(fit, monk
     run = partial(fit, Mlp, table(), name="run", storage="memory://flaky")
     interrupted(run, 7)
     assert_matches_plain(run(), Mlp, plain_loop(Mlp, table()))
+
+
+def test_workers_read_little_more_than_their_share_of_what_one_worker_saved(fit):
+    class Embedded(Mlp):
+        def __init__(self):
+            super().__init__(adamw)
+            self.embedding = torch.nn.Embedding(400_000, 5)
+
+        def compute_loss(self, batch):
+            return super().compute_loss({**batch, "x": self.embedding(batch["id"] * 8000)})
+
+    def moments_read(worker):
+        sizes, saved = [], Checkpoint.open(_storage.Location.parse(begun.checkpoint)).state()
+        read = saved._read
+        saved._read = lambda extents: (sizes.extend(e.stop - e.start for e in extents), read(extents))[1]
+        state._read_owned_state(worker.engine.optimizers, worker.engine.optimizers.slots["default"], saved)
+        return sum(sizes)
+
+    begun = fit(Embedded, table(), steps=3, name="run")
+    result = fit(Embedded, table(), steps=4, name="run", workers=4, keep_last=3)
+    assert max(fit.crew.inspect(moments_read)) < 0.4 * 2 * Embedded().embedding.weight.nbytes
+    torch.testing.assert_close(
+        weights(Embedded, result.checkpoint), weights(Embedded, fit(Embedded, table(), steps=4).checkpoint)
+    )

@@ -187,7 +187,7 @@ def test_storage_that_a_node_cannot_see_is_refused_naming_the_node(fit):
 
 
 def test_a_plain_cluster_has_no_autoscaler_and_no_draining_nodes():
-    assert (ray_internals.autoscaler_limits(), ray_internals.draining_nodes()) == ({}, set())
+    assert (ray_internals.has_managed_nodes(), ray_internals.draining_nodes()) == (False, set())
 
 
 def test_a_newer_driver_gets_the_workers_that_the_older_one_holds(fit, tmp_path, monkeypatch):

@@ -108,12 +108,13 @@ def test_snapshots_are_spaced_to_cost_2_percent_of_the_time_whatever_one_odd_mea
         return next(count for count in range(1, 999) if pacer.is_due() or pacer.note_step(0.25))
 
     assert [steps_after(cost) for cost in (5, 0.25, 0.25, 600, 0.25, 0.001)] == [4, 50, 50, 50, 50, 4]
-    assert steps_after(0.001, first_step=600) == 4
+    assert steps_after(0.001, first_step=600) == 2
 
 
 def test_a_second_copy_goes_to_another_node_and_never_to_a_worker_that_leaves():
     assert choose_keepers([Seat("a"), Seat("a"), Seat("b"), Seat("b")]) == [2, 3, 0, 1]
     assert choose_keepers([Seat("a"), Seat("a"), Seat("a")]) == [1, 2, 0]
+    assert choose_keepers([Seat("a")] * 8 + [Seat("b")]).count(8) == 2
     assert choose_keepers([Seat("a"), Seat("b", leaving=True)]) == [None, 0]
 
 

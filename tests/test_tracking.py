@@ -167,3 +167,34 @@ def test_the_environments_secrets_reach_no_param_and_no_error(tracked, the_run, 
         tracked(Mlp, table(), table(9), params={"login": "0123456789abcdef"}, callbacks=[leak])
     assert "hunter2" not in str(failure.value)
     assert the_run().data.params["login"] == "***"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "stored"),
+    [
+        *((name, "xoxb-2f9c1d77e0a4b6c3", "***") for name in ("wandb_token", "openai_key", "slackToken")),
+        *(
+            (name, "open sesame", "***")
+            for name in ("dbPassword", "password_db", "clientSecret", "passphrase")
+        ),
+        ("password", 12345678, "***"),
+        ("passes", 3, 3),
+        ("eos_token", "<|end_of_text_2|>", "<|end_of_text_2|>"),
+        ("label_key", "target", "target"),
+        ("secretary", "Jones", "Jones"),
+        ("credentials_file", "/etc/keys.json", "/etc/keys.json"),
+        ("uri", "https://TOKEN123@mlflow.example/x@1", "https://mlflow.example/x@1"),
+        ("uri", "postgresql://u:p@ss@db/x", "postgresql://db/x"),
+        ("uri", "s3://key:sec/ret@bucket/x", "s3://bucket/x"),
+        ("uri", "ftp://host:2121/runs/lr@0.1", "ftp://host:2121/runs/lr@0.1"),
+        ("uri", "abfs://container@account/x", "abfs://container@account/x"),
+    ],
+)
+def test_secrets_are_told_from_settings_that_look_like_them(name, value, stored):
+    assert redact_param(name, value) == stored
+
+
+@pytest.mark.parametrize("name", ["PGPASSWORD", "AZURE_STORAGE_KEY", "AZURE_STORAGE_CONNECTION_STRING"])
+def test_the_environments_secrets_are_struck_from_errors(name, monkeypatch):
+    monkeypatch.setenv(name, "Eby8vdM02xNOcqFlqUwJ==")
+    assert str(rt.ConfigError("refused Eby8vdM02xNOcqFlqUwJ==")) == "refused ***"

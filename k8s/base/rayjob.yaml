@@ -2,9 +2,11 @@ apiVersion: ray.io/v1
 kind: RayJob
 metadata:
   name: digits
+  labels: {app.kubernetes.io/component: job}
 spec:
   # A retry gets a new cluster and keeps only this line, so the run's name belongs in it.
-  entrypoint: python jobs/digits.py --run.name digits --cluster.workers 1 4
+  # So does the device, since the cluster has no worker until the run asks for one.
+  entrypoint: python jobs/digits.py --run.name digits --cluster.workers 1 4 --cluster.device cpu
   backoffLimit: 5
   shutdownAfterJobFinishes: true
   rayClusterSpec: {} # kustomization.yaml copies the RayCluster's here

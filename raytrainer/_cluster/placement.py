@@ -1,5 +1,6 @@
 """Decides how many workers to ask for, on which device and with what. Pure functions."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,8 @@ from typing import Literal
 from raytrainer._errors import ClusterError, ConfigError
 from raytrainer._settings import Cluster
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -15,7 +18,8 @@ class Capacity:
 
     resources: Mapping[str, float]
     nodes: int = 1
-    autoscaler_limits: Mapping[str, float] = field(default_factory=dict)
+    may_grow: bool = False
+    """Whether it looks as if it had an autoscaler."""
     own_cores: int | None = None
     """Set where Ray was started for this run, so that nothing will ever join it."""
     has_mps: bool = False
@@ -35,7 +39,7 @@ class Placement:
     leaves_cpu: bool
     """Whether Ray Data still finds a CPU once all workers run."""
     spares_cpu: bool = False
-    """Whether the workers must leave Ray Data one throughout, since no autoscaler would bring it."""
+    """Whether the workers must leave Ray Data one throughout."""
     where: Literal["anywhere", "beside the caller", "in the caller's reserve"] = "anywhere"
 
     def wanted(self, cpus: float) -> int:
@@ -110,7 +114,7 @@ def _place_on_cluster(cluster: Cluster, capacity: Capacity, streams: bool) -> Pl
         )
     least, most = workers if isinstance(workers, tuple) else (workers, workers)
     cpus = capacity.resources.get("CPU", 0)
-    fixed = not capacity.autoscaler_limits
+    fixed = not capacity.may_grow
     if (
         fixed
         and capacity.nodes == 1
@@ -123,7 +127,7 @@ def _place_on_cluster(cluster: Cluster, capacity: Capacity, streams: bool) -> Pl
         )  # one machine: its workers share the CPUs
     if capacity.own_cores is not None:
         _check_fits(least, resources, capacity.resources, "this machine", "set RAY_ADDRESS to use a cluster")
-    leaves_cpu = not fixed or cpus - most * resources["CPU"] >= 1
+    leaves_cpu = cpus - most * resources["CPU"] >= 1
     if streams and fixed and resources["CPU"] and 0 <= cpus - least * resources["CPU"] < 1 - 1e-9:
         raise ClusterError(
             f"{least} workers would hold all {cpus:g} CPUs of the cluster, and the lazy data set needs one. "
@@ -131,7 +135,7 @@ def _place_on_cluster(cluster: Cluster, capacity: Capacity, streams: bool) -> Pl
         )
     share_of_cores = 1 if "CPU" in cluster.resources else (capacity.own_cores or 1) // most
     threads = max(1, int(resources["CPU"]), share_of_cores)
-    return Placement(least, most, device, resources, threads, leaves_cpu, spares_cpu=streams and fixed)
+    return Placement(least, most, device, resources, threads, leaves_cpu, spares_cpu=streams)
 
 
 def _choose_device(cluster: Cluster, capacity: Capacity) -> str:
@@ -139,10 +143,14 @@ def _choose_device(cluster: Cluster, capacity: Capacity) -> str:
         return cluster.device
     if cluster.resources.get("GPU", capacity.resources.get("GPU", 0)) > 0:
         return "cuda"
-    if "GPU" not in cluster.resources and capacity.autoscaler_limits.get("GPU", 0) > 0:
-        raise ConfigError(
-            "This cluster has no GPU yet, but its autoscaler can bring some, so device='auto' can't tell what "
-            "you want. Set Cluster(device='cuda') or Cluster(device='cpu')."
+    if "GPU" not in cluster.resources and capacity.may_grow:
+        remedy = "Set Cluster(device='cuda') or Cluster(device='cpu'), or the flag --cluster.device."
+        if not capacity.resources.get("CPU"):
+            raise ConfigError(
+                f"This cluster has no worker node yet, so device='auto' can't tell whether GPUs will come. {remedy}"
+            )
+        log.warning(
+            "Training on CPUs: the cluster has no GPU now, though an autoscaler may bring some. %s", remedy
         )
     return "mps" if capacity.has_mps and cluster.workers in (None, 1, (1, 1)) else "cpu"
 

@@ -21,9 +21,10 @@ def draining_nodes() -> set[str]:
     return set(ray._private.state.state.get_draining_nodes())
 
 
-def autoscaler_limits() -> dict[str, float]:
-    """The most of each resource that the autoscaler may bring. Empty without an autoscaler."""
-    return dict(ray._private.state.state.get_max_resources_from_cluster_config() or {})
+def has_managed_nodes() -> bool:
+    """Whether KubeRay or Ray's launcher made a node, so that more may come. Ray doesn't tell of what kinds."""
+    worker: Any = ray._private.worker.global_worker
+    return any(node.instance_id for node in worker.gcs_client.get_all_node_info().values())
 
 
 def held_by_this_process() -> dict[str, float]:

@@ -11,6 +11,7 @@ import ray
 
 from raytrainer._cluster import ray_internals, runtime
 from raytrainer._cluster.actor import RemoteWorker
+from raytrainer._cluster.demand import Demand
 from raytrainer._cluster.member import Member, MemberLostError, finished
 from raytrainer._cluster.recipe import Recipe
 from raytrainer._data.feed import View
@@ -52,6 +53,7 @@ class Roster:
         self._warn, self._own_node = warn, ray.get_runtime_context().get_node_id()
         self._drains_checked = 0.0
         self._failed_starts = 0
+        self._demand = Demand()
         self._wanted = self._count_wanted()
         self._recruit()
 
@@ -109,6 +111,7 @@ class Roster:
     def close(self) -> None:
         for member in self.members:
             member.kill()
+        self._demand.withdraw()
 
     def _recruit(self) -> None:
         if self._failed_starts > max(3, self._cluster.max_restarts) * self._placement.most:
@@ -160,6 +163,16 @@ class Roster:
             ray.cluster_resources().get("CPU", 0) if self._placement.spares_cpu else 0
         )
 
+    def _want_more(self) -> None:
+        """A further actor would take the lazy data set's CPU, instead of showing an autoscaler the need."""
+        before, self._wanted = self._wanted, self._count_wanted()
+        if self._wanted != before or self._demand.is_met():
+            self._demand.withdraw()
+        elif self._placement.spares_cpu and not self._demand and len(self.available) == self._wanted:
+            cpus, each = ray.cluster_resources().get("CPU", 0), self._placement.resources
+            if each["CPU"] and cpus < self._placement.most * each["CPU"] + 1 - 1e-9:
+                self._demand.add([each] * (self._wanted < self._placement.most) + [{"CPU": 1}])
+
     def _surplus(self) -> list[Member]:
         """The youngest. They can't be asked to leave between steps: the step is waiting for data."""
         return [member for member in self.members if not member.leaving and not member.gone][self._wanted :]
@@ -167,7 +180,7 @@ class Roster:
     def _check_nodes(self) -> None:
         if self.time.now - self._drains_checked >= _DRAIN_CHECK_SECONDS:
             self._drains_checked, draining = self.time.now, ray_internals.draining_nodes()
-            self._wanted = self._count_wanted()
+            self._want_more()
             for member in self.members:
                 member.leaving |= member.place is not None and member.place.node in draining
             if self._own_node in draining:

@@ -47,7 +47,7 @@ def capacity(*, own: bool) -> Capacity:
     return Capacity(
         ray.cluster_resources(),
         len(nodes),
-        {} if own else ray_internals.autoscaler_limits(),
+        not own and ray_internals.has_managed_nodes(),
         min(usable_cores(), torch.get_num_threads()) if own else None,
         has_mps=len(nodes) == 1 and torch.backends.mps.is_available(),
         held_by_caller=ray_internals.held_by_this_process(),

@@ -11,6 +11,7 @@ import ray
 from raytrainer._cluster import feeds, ray_internals, runtime
 from raytrainer._cluster.catalogs import RayHost
 from raytrainer._cluster.crew import RayCrew
+from raytrainer._cluster.demand import Demand
 from raytrainer._cluster.placement import Placement, place
 from raytrainer._cluster.recipe import Recipe
 from raytrainer._cluster.roster import Roster, Warn
@@ -29,6 +30,7 @@ MakeCrew = Callable[[Roster, Placement, Cluster], RayCrew]
 class RaySite:
     def __init__(self, stack: ExitStack, plan: Plan, cluster: Cluster, warn: Warn = lambda _: None) -> None:
         self._stack, self._plan, self._cluster, self._warn = stack, plan, cluster, warn
+        self._placement: Placement | None = None
         self._own = stack.enter_context(runtime.connected(cluster))
         stack.enter_context(ray_internals.without_alarms())
 
@@ -36,8 +38,9 @@ class RaySite:
         capacity = runtime.capacity(own=self._own)
         placement = place(self._cluster, capacity, streams=train is not None and feeds.streams(train))
         # A pipeline with actors of its own needs more than the one CPU that the workers would leave.
-        may_need_more = any(map(feeds.streams, read_once)) and not capacity.autoscaler_limits
-        return replace(placement, leaves_cpu=False) if may_need_more else placement
+        may_need_more = any(map(feeds.streams, read_once))
+        self._placement = replace(placement, leaves_cpu=False) if may_need_more else placement
+        return self._placement
 
     def start(
         self, recipe: Recipe, open_feeds: Callable[[Idle], T], make_crew: MakeCrew | None = None
@@ -65,18 +68,27 @@ class RaySite:
         return feed
 
     def _host(self, source: Source, idle: Idle) -> RayHost:
-        idle, deadline = awaiting_data(idle), time.monotonic() + self._cluster.wait_timeout
-        # A head without CPUs is no place to read data, so wait for a node that the workers need anyway.
-        nodes_will_come = self._cluster.workers != 0 and self._cluster.resources.get("CPU", 1) > 0
-        while nodes_will_come and not isinstance(source, Tables) and not ray.cluster_resources().get("CPU"):
-            if time.monotonic() > deadline:
-                raise ClusterError(
-                    f"Gave up after {self._cluster.wait_timeout:g} s: the cluster has no node with a CPU. Add one or "
-                    "raise Cluster.wait_timeout, then run the same command again."
-                )
-            idle()
-            time.sleep(0.1)
+        idle = awaiting_data(idle)
+        if self._placement and self._placement.resources["CPU"] and not isinstance(source, Tables):
+            self._await_a_cpu(self._placement, idle)
         return RayHost(self._stack, idle, runtime.usable_cores() if self._own else None)
+
+    def _await_a_cpu(self, placement: Placement, idle: Idle) -> None:
+        """A head without CPUs is no place to read data, so ask for the nodes that the workers need anyway."""
+        demand, deadline = Demand(), time.monotonic() + self._cluster.wait_timeout
+        try:
+            while not ray.cluster_resources().get("CPU"):
+                for _ in range(0 if demand else placement.most):
+                    demand.add([placement.resources])
+                if time.monotonic() > deadline:
+                    raise ClusterError(
+                        f"Gave up after {self._cluster.wait_timeout:g} s: the cluster has no node with a CPU. Add "
+                        "one or raise Cluster.wait_timeout, then run the same command again."
+                    )
+                idle()
+                time.sleep(0.1)
+        finally:
+            demand.withdraw()
 
     def _start_crew(self, recipe: Recipe, make_crew: MakeCrew | None) -> RayCrew:
         roster = Roster(recipe, self._cluster, self._warn)

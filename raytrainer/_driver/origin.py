@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from raytrainer._driver.facts import LIMITS, Facts, check_changes
 from raytrainer._errors import CheckpointError, DamagedError
 from raytrainer._settings import Run
 from raytrainer._storage import Location
+
+log = logging.getLogger(__name__)
 
 
 def open_checkpoint(folder: Location) -> Checkpoint:
@@ -54,6 +57,7 @@ Fetch = Callable[[str], Location]
 class Origin:
     def __init__(self, store: RunStore, run: Run, fetch: Fetch) -> None:
         self._store, self._run, self._fetch = store, run, cache(fetch)
+        self._told_of_own = False
 
     def start(self) -> Start | None:
         """The run's newest sound checkpoint, else `Run.resume_from`, else None for step 0."""
@@ -61,7 +65,11 @@ class Origin:
             return self._own()
         with suppress(CheckpointError):  # it comes again below, unless the fetch mends it
             if own := self._own():
+                if not self._told_of_own:
+                    log.warning("Run.resume_from is not used, since the run has checkpoints of its own.")
+                self._told_of_own = True
                 return own
+        self._told_of_own = True  # any that it has later descend from this one
         with naming_the_remedy():
             given = self._fetch(self._run.resume_from)
             return self._own() or _start_at(open_checkpoint(given), own=False)

@@ -7,12 +7,13 @@ from raytrainer._errors import ClusterError
 
 _SHARE_OF_TIME = 0.02
 _LEAST_SECONDS_APART = 1.0
+_MOST_CREDITED_DELAY = 0.5
 
 
 class SnapshotPacer:
     """Spaces snapshots so that they cost about 2% of the time in steps.
 
-    One odd measurement, as of a laptop that slept, neither brings a snapshot on nor puts the next one off.
+    One odd measurement, as of a laptop that slept, moves the next snapshot only a little.
     """
 
     def __init__(self) -> None:
@@ -26,7 +27,7 @@ class SnapshotPacer:
 
     def note_step(self, seconds: float) -> None:
         self._step_seconds.append(seconds)
-        self._seconds_to_go -= self.usual_step_seconds
+        self._seconds_to_go -= min(seconds, self.usual_step_seconds + _MOST_CREDITED_DELAY)
 
     def is_due(self) -> bool:
         return self._seconds_to_go <= 0

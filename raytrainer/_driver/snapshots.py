@@ -10,6 +10,9 @@ from raytrainer._checkpoint.parts import Extent, Parts
 from raytrainer._engine.group import Group
 from raytrainer._tensorfile import Allocate, header_of
 
+# Or a lone worker on a new node would keep the whole state. Without a copy there, storage still has one.
+_MOST_WARDS = 2
+
 
 @dataclass(frozen=True)
 class Seat:
@@ -26,7 +29,13 @@ def choose_keepers(seats: Sequence[Seat]) -> list[int | None]:
     keepers: list[int | None] = []
     for rank, seat in enumerate(seats):
         costs = [
-            (seats[other].node == seat.node, burden[other], (other - rank) % len(seats), other)
+            (
+                burden[other] >= _MOST_WARDS,
+                seats[other].node == seat.node,
+                burden[other],
+                (other - rank) % len(seats),
+                other,
+            )
             for other in staying
             if other != rank
         ]

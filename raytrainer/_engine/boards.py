@@ -4,8 +4,10 @@ Each worker writes to a file of its own, which its peers map. The files have no 
 with their processes, and don't count against a container's small /dev/shm.
 """
 
+import ctypes
 import mmap
 import os
+import sys
 import weakref
 
 import torch
@@ -13,18 +15,37 @@ import torch
 from raytrainer._engine.links import Links
 
 _ALIGNMENT = 64
+_CLOSE_ON_EXEC = 1
+
+
+def can_share_memory() -> bool:
+    if sys.platform != "linux" or os.environ.get("RAYTRAINER_SHARED_MEMORY") == "0":
+        return False
+    try:
+        os.close(_nameless_file())
+    except (AttributeError, OSError):  # an old libc, or a sandbox
+        return False
+    return True
+
+
+def _nameless_file() -> int:
+    """Through libc, since conda's Python lacks `os.memfd_create`."""
+    if (file := ctypes.CDLL(None, use_errno=True).memfd_create(b"raytrainer", _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return file
 
 
 class Board:
-    """It knows nothing of time: a worker may read a message once it was told of it, until the writer rewinds."""
+    """It knows nothing of time: a message is its readers' from when they are told of it until its writer rewinds."""
 
     def __init__(self, rank: int, links: Links) -> None:
         """All workers make one together."""
         self._rank, self._end = rank, 0
-        self._files = links.trade(os.memfd_create("raytrainer"))
-        self._maps = [torch.empty(0, dtype=torch.uint8) for _ in self._files]
-        for file in self._files:
+        self._files: dict[int, int] = {}
+        for writer, file in links.trade(_nameless_file()):
             weakref.finalize(self, os.close, file)
+            self._files[writer] = file
+        self._maps = {writer: torch.empty(0, dtype=torch.uint8) for writer in self._files}
 
     def rewind(self) -> None:
         self._end = 0

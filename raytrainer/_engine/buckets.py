@@ -87,7 +87,7 @@ def publish(
         else:
             messages.expect(flat, bucket.owner, tag)
     group.wait(broadcasts)
-    arrivals = messages.arrivals() if direct else [flat for *_, flat in awaited]
+    arrivals = messages.finish() if direct else [flat for *_, flat in awaited]
     for (bucket, members, _), flat in zip(awaited, arrivals, strict=True):
         if flat.data_ptr() != members[0].data_ptr():
             for member, value in zip(members, bucket.unpack(flat), strict=True):

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any, Self
 import torch
 
 from raytrainer._engine import backends
-from raytrainer._engine.boards import Board
+from raytrainer._engine.boards import Board, can_share_memory
 from raytrainer._engine.links import LARGEST_FRAME, Links
 from raytrainer._errors import PeerLostError
 
@@ -18,7 +19,7 @@ Work = Any
 Letter = tuple[int, memoryview]
 """Bytes, and the peer that they go to or come from."""
 _LENGTH_BYTES = 8
-_LARGEST_KEPT_FRAME = 1 << 16
+_LARGEST_KEPT_FRAME, _RECENT_SHARES = 1 << 16, 8
 _MOST_DIRECT_SHARERS = 8
 
 # Read-only buffers are only ever sent.
@@ -45,7 +46,7 @@ class Group:
         self.rank, self.size = rank, size
         self._gloo, self._nccl = gloo, nccl
         self._links: Links | None = None
-        self._frame_bytes = 512
+        self._recent_frames = deque([512], maxlen=_RECENT_SHARES)
         self._closed = False
         self.waiting, self.arrivals = False, 0
         self.gradient_board: Board | None = None
@@ -66,7 +67,8 @@ class Group:
 
     def share_memory(self, address: str) -> None:
         """If all workers are on one machine."""
-        if self.size > 1 and (links := Links.connect(self.rank, address, self.share)):
+        machine = address if can_share_memory() else None
+        if self.size > 1 and (links := Links.connect(self.rank, machine, self.share)):
             self._links = links
             self.check_open()  # a `close` until now has missed them
             self.gradient_board, self.weight_board = Board(self.rank, links), Board(self.rank, links)
@@ -123,15 +125,15 @@ class Group:
         return [json.loads(payload) for payload in self.share_bytes(json.dumps(value).encode())]
 
     def share_bytes(self, payload: bytes) -> list[bytes]:
-        """Every rank's bytes, in one round where they fit the frame that earlier calls needed."""
+        """Every rank's bytes, in one round where they fit the frame that recent calls needed."""
         if self.size == 1:
             return [payload]
         message = len(payload).to_bytes(_LENGTH_BYTES, "little") + payload
-        frames = self._gather(message, self._frame_bytes)
+        frames = self._gather(message, width := max(self._recent_frames))
         ends = [_LENGTH_BYTES + int.from_bytes(frame[:_LENGTH_BYTES], "little") for frame in frames]
-        if max(ends) > self._frame_bytes:
+        if max(ends) > width:
             frames = self._gather(message, max(ends))
-            self._frame_bytes = min(2 * max(ends), _LARGEST_KEPT_FRAME)
+        self._recent_frames.append(min(max(ends) + max(ends) // 4 + 64, _LARGEST_KEPT_FRAME))
         return [bytes(frame[_LENGTH_BYTES:end]) for frame, end in zip(frames, ends, strict=True)]
 
     def _gather(self, message: bytes, width: int) -> list[memoryview]:

@@ -1,12 +1,10 @@
 """Unix sockets between workers on one machine. A short message takes a tenth of gloo's time."""
 
-import os
 import socket
-import sys
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
 
 from raytrainer._errors import PeerLostError
@@ -20,17 +18,19 @@ class Links:
         self._rank, self._sockets = rank, dict[int, socket.socket]()
 
     @classmethod
-    def connect(cls, rank: int, address: str, share: Callable[[Any], list[Any]]) -> Self | None:
-        """All workers call it together. None unless each reaches all the others."""
-        allowed = sys.platform == "linux" and os.environ.get("RAYTRAINER_SHARED_MEMORY") != "0"
-        addresses, names = zip(*share((allowed and address, f"\0raytrainer-{uuid.uuid4().hex}")), strict=True)
-        if not allowed or set(addresses) != {address}:
-            return None
-        links = cls(rank)
-        with socket.socket(socket.AF_UNIX) as listener, _guarded():
-            listener.bind(names[rank])
-            listener.listen(len(names))
-            share("listening")
+    def connect(cls, rank: int, address: str | None, share: Callable[[Any], list[Any]]) -> Self | None:
+        """All workers call it together. None unless all give the same address, and each reaches the others."""
+        links, name = cls(rank), f"\0raytrainer-{uuid.uuid4().hex}"
+        with ExitStack() as stack, _guarded():
+            try:
+                listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+                listener.bind(name)
+                listener.listen(socket.SOMAXCONN)
+            except OSError:  # only Linux has such names
+                address = None
+            addresses, names = zip(*share((address, name)), strict=True)
+            if address is None or set(addresses) != {address}:
+                return None
             for peer in range(rank):
                 links._add(peer, socket.socket(socket.AF_UNIX)).bind(f"{names[rank]}-{peer}")
             failed = any(link.connect_ex(names[peer]) for peer, link in links._sockets.items())
@@ -55,17 +55,16 @@ class Links:
                         raise PeerLostError(f"rank {peer} has left")
                     missing = missing[count:]
 
-    def trade(self, file: int) -> list[int]:
-        """Every rank's file descriptor, for this one's."""
-        files = {self._rank: file}
+    def trade(self, file: int) -> Iterator[tuple[int, int]]:
+        """Every rank with its file descriptor, for this one's."""
+        yield self._rank, file
         with _guarded():
             for link in self._sockets.values():
                 socket.send_fds(link, [b"."], [file])
             for peer, link in self._sockets.items():
                 if not (received := socket.recv_fds(link, 1, 1)[1]):
                     raise PeerLostError(f"rank {peer} has left")
-                files[peer] = received[0]
-        return [files[rank] for rank in sorted(files)]
+                yield peer, received[0]
 
     def close(self) -> None:
         """From any thread. Whoever waits at either end wakes."""

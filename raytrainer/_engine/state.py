@@ -22,6 +22,7 @@ from raytrainer._errors import CheckpointError, TaskError
 from raytrainer._state import MODULE_VERSIONS, Alias, Rows, SavedState, State, Want, fetch_whole
 
 _OF_THIS_WORKER = ("params", "param_names", *IMPLEMENTATION_CHOICES)
+_LEAST_CHUNK_BYTES, _MOST_CHUNKS = 1 << 20, 16
 
 
 def capture(engine: Engine) -> State:
@@ -143,12 +144,20 @@ def _owned_state(optimizers: Optimizers, slot: Slot) -> State:
     for shard, target in optimizers.owned.items():
         for field, value in slot.optimizer.state.get(target, {}).items():
             key = ("optimizer", slot.name, shard.name, field)
-            if shard.rows is not None and _is_dense(value) and value.shape == target.shape:
-                total = len(optimizers.parameter(shard.name))
-                state.setdefault(key, Rows(total)).parts[shard.rows.start] = value
+            per_element = _is_dense(value) and value.ndim and value.shape == target.shape
+            if per_element and (shard.rows is not None or value.nbytes >= 2 * _LEAST_CHUNK_BYTES):
+                rows = state.setdefault(key, Rows(len(optimizers.parameter(shard.name))))
+                rows.parts.update(_chunks(value, shard.rows.start if shard.rows else 0))
             elif shard.rows is None or shard.rows.start == 0:
                 state[key] = value
     return state
+
+
+def _chunks(tensor: torch.Tensor, first_row: int) -> dict[int, torch.Tensor]:
+    """A chunk is read whole, so a worker that later owns a few rows must not find them in one large one."""
+    count = max(1, min(_MOST_CHUNKS, tensor.nbytes // _LEAST_CHUNK_BYTES))
+    rows = -(-len(tensor) // count)
+    return {first_row + start: tensor[start : start + rows] for start in range(0, len(tensor), rows)}
 
 
 def _schedule_of(slot: Slot) -> dict[str, Any]:

@@ -132,7 +132,7 @@ class OverlappedSum(GradientSum):
             return {shard: gradients[shard.name] for shard in exchange.shards if shard.name in gradients}
         self._ready.update(exchange.dense)
         self._send_ready()
-        for bucket, arrival in zip(self._awaited, self._messages.arrivals(), strict=True):
+        for bucket, arrival in zip(self._awaited, self._messages.finish(), strict=True):
             self._mine[bucket] += arrival
         self._group.wait(self._works)
         sums: Gradients = {}
@@ -179,7 +179,7 @@ class TreeSum(GradientSum):
                 elif bucket.owner == group.rank:
                     self._messages.expect(exchange.inbox(bucket, slot), rank, tag)
                     awaited.append((bucket, span))
-        for (bucket, span), arrival in zip(awaited, self._messages.arrivals(), strict=True):
+        for (bucket, span), arrival in zip(awaited, self._messages.finish(), strict=True):
             parts[bucket][span] = arrival
         leaves = self._shares[-1].stop
         sums: Gradients = {}

@@ -5,7 +5,9 @@ import subprocess
 from functools import partial
 
 import pyarrow.parquet as pq
+import pytest
 import ray
+import ray.data
 import torch
 
 import raytrainer as rt
@@ -57,20 +59,23 @@ def configuration(port):
     }
 
 
-def test_a_run_grows_from_no_node_to_its_maximum_and_leaves_no_demand(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("lazy", "most"), [(False, MOST_NODES), (True, MOST_NODES - 1)])
+def test_a_run_grows_from_no_node_to_its_maximum_and_leaves_no_demand(tmp_path, monkeypatch, lazy, most):
+    """A lazy data set needs a node of its own."""
+
     def script(run):
-        yield lambda event: len(run.workers) == MOST_NODES
+        yield lambda event: len(run.workers) == most
         yield run.steps(3)
 
-    def fit(callbacks=(), **settings):
-        settings = split_settings(tmp_path / "runs", {"bitwise": True, "epochs": 1, **settings})
-        return rt.fit(task, tmp_path / "rows.parquet", table(50), callbacks=callbacks, **settings)
+    def fit(data, callbacks=(), **settings):
+        settings = split_settings(tmp_path / "runs", {"bitwise": True, "steps": 600, **settings})
+        return rt.fit(task, data, table(50), callbacks=callbacks, **settings)
 
     def status():
         return subprocess.run([program("ray"), "status"], capture_output=True, text=True, check=True).stdout
 
     torch.set_default_dtype(torch.float32)
-    pq.write_table(table(7200), tmp_path / "rows.parquet")
+    pq.write_table(table(7200), file := tmp_path / "rows.parquet")
     task, port = partial(Unhurried, tmp_path), free_port()
     (tmp_path / "cluster.yaml").write_text(json.dumps(configuration(port)))
     with monkeypatch.context() as patch:
@@ -81,10 +86,13 @@ def test_a_run_grows_from_no_node_to_its_maximum_and_leaves_no_demand(tmp_path, 
                 for_the_head.setenv(name, HEAD_ID)
             nodes = Nodes(patch, port=port, flags=[f"--autoscaling-config={tmp_path}/cluster.yaml"])
         with nodes, ray.init(logging_level="error"):  # the driver lives on, as a notebook's would
+            with pytest.raises(rt.ConfigError, match="can't tell whether GPUs will come"):
+                fit(file, workers=1, device="auto")
+            data = ray.data.from_arrow(table(7200)).map_batches(lambda rows: rows) if lazy else file
             director = Director(script, tmp_path, patch)
-            result = fit([director], workers=(1, MOST_NODES))
+            result = fit(data, [director], workers=(1, most))
             assert director.finished
             wait_until(lambda: sum(node["Alive"] for node in ray.nodes()) == 1, "the nodes to go", every=1)
             assert "(no resource demands)" in status()
             assert "(none)" in status().partition("From request_resources:")[2]
-    assert_same_run(result, fit(), task, tolerance=0)
+    assert_same_run(result, fit(file), task, tolerance=0)

@@ -1,8 +1,10 @@
 """A run's folder on stores that have no rename, and on paths that only some nodes see."""
 
 import os
+import shutil
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -49,8 +51,11 @@ def test_commit_retention_and_resume_hold(storage, tmp_path, caplog, capsys):
     manifest.write(manifest.read()[:-20])  # as a writer that failed would leave it
     result, calm = run(), fit(tmp_path)
     assert "Passing over the checkpoint step-00000004" in caplog.text
+    # Folders count by their files: SeaweedFS goes on listing those that s3fs has emptied.
     assert 2 <= sum(bool(store.locate(name).children()) for name in store.names()) <= 3
-    assert store.folder.children() == ["attempts", "checkpoints", "committed"]
+    assert not [
+        name for name in store.folder.children() if ".probe" in name and (store.folder / name).children()
+    ]
     assert "hunter2" not in f"{result}{caplog.text}{capsys.readouterr()}"
     last = store.locate(store.names()[0])
     assert (result.checkpoint, result.metrics["valid/loss"]) == (str(last), calm.metrics["valid/loss"])
@@ -69,7 +74,7 @@ def test_an_older_driver_sees_the_newer_one_and_commits_nothing_more(storage):
     newer.check_claim()
 
 
-def test_a_worker_writes_through_fsspec_and_starts_from_a_checkpoint_on_the_drivers_disk(s3, tmp_path):
+def test_a_worker_writes_through_fsspec(s3, tmp_path):
     begun = interrupted(partial(fit, tmp_path / "laptop"), 4)
     result = fit(f"fsspec+s3://bucket/{tmp_path.name}", workers=1, resume_from=begun.checkpoint)
     assert_same_run(result, fit(tmp_path), Noisy, tolerance=0)
@@ -110,5 +115,12 @@ def test_a_node_local_path_is_refused_at_the_start_and_keeps_a_late_joiner_out(t
         patch.chdir(near)
         director = Director(script, tmp_path, patch)
         result = fit(storage, task, 4800, [director], workers=(1, 2), epochs=1)
+        patch.chdir(tmp_path)  # so that only the driver sees this one
+        shutil.copytree(near / "runs" / "run" / "checkpoints" / Path(result.checkpoint).name, "mine")
+        tuned = fit(tmp_path / "shared", task, workers=1, initial_weights="/proc/self/cwd/mine")
+    assert (
+        tuned.metrics["valid/loss"]
+        == fit(tmp_path / "here", task, initial_weights=tmp_path / "mine").metrics["valid/loss"]
+    )
     assert director.finished
     assert result.metrics["valid/loss"] == fit(tmp_path / "calm", task, 4800, epochs=1).metrics["valid/loss"]

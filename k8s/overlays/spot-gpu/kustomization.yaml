@@ -10,7 +10,7 @@ patches:
     patch: |-
       - {op: replace, path: /data/RAYTRAINER_STORAGE, value: s3://your-bucket/runs}
   - target: {kind: RayJob}
-    # The device is stated, since the cluster has no GPU until the run asks for one. Spot nodes may take hours.
+    # Spot nodes may take hours to come.
     patch: |-
       - op: replace
         path: /spec/entrypoint
