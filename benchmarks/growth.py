@@ -7,15 +7,15 @@ import raytrainer as rt
 
 PAIRS: list[dict[str, Contender]] = [
     {
-        "0.1M MLP from step 2,000": {"work": "0.1M MLP", "head_start": 2_000},
-        "0.1M MLP from step 20,000": {"work": "0.1M MLP", "head_start": 20_000},
+        "0.1M MLP, early": {"work": "0.1M MLP"},
+        "0.1M MLP, late": {"work": "0.1M MLP", "head_start": 36_000},
     },
     {work: {"work": work} for work in ("2.4M in 12 tensors", "24M in 12 tensors")},
     {work: {"work": work} for work in ("50 small tensors", "500 small tensors")},
 ]
 
 
-def main(repeats: int = 3) -> None:
+def main(repeats: int = 2) -> None:
     rows = {}
     with scratch_folder() as scratch:
         for pair in PAIRS:
@@ -25,6 +25,7 @@ def main(repeats: int = 3) -> None:
             smaller = next(iter(timings.values()))
             for name, timing in timings.items():
                 rows[name] = {
+                    "Last step": timing.last_step,
                     "ms a step": spread(timing.milliseconds),
                     "Over the row above": None
                     if timing is smaller

@@ -115,10 +115,11 @@ class Timing(NamedTuple):
     milliseconds: list[float]
     """A step's mean time in each repeat."""
     loss: float
-    """Over the last 20 steps that all contenders have taken."""
+    """Over the same 20 early steps, while it still falls steeply."""
     driver_load: float
     """The share of a core that the job's first process used."""
     driver_bytes: int
+    last_step: int
 
 
 def take_turns(scratch: Path, contenders: Mapping[str, Contender], repeats: int) -> dict[str, Timing]:
@@ -142,9 +143,10 @@ def take_turns(scratch: Path, contenders: Mapping[str, Contender], repeats: int)
         return {
             name: Timing(
                 _step_times(job, marks[name]),
-                job.loss_over(sorted(common)[-21:-1]),
+                job.loss_over(sorted(common)[:50][-20:]),
                 (job.cpu_seconds() - used[name]) / np.ptp(job.awake_at(marks[name])),
                 job.process.memory_info().rss,
+                job.lines()[-1].step,
             )
             for name, job in jobs.items()
         }

@@ -24,10 +24,10 @@ STEPS_APART, SAVES = 20, 5
 
 
 def peaks(scratch: Path, contender: Contender, workers: int) -> str:
-    """Over 20 steps, which span several snapshots, on data so small that it hardly counts."""
+    """Over an epoch of 50 steps, with its snapshots and its checkpoint, on data so small that it hardly counts."""
     file = workload.write_rows(scratch / "few.parquet", *workload.clusters(32 * workers * 50))
     with Job(scratch, WORK, file=file, workers=workers, **contender) as job:
-        job.await_step(20)
+        job.await_step(52)
         sizes = sorted(map(peak_mib, {line.pid for line in job.lines()}), reverse=True)
     return ", ".join(f"{size:.0f}" for size in sizes)
 

@@ -20,6 +20,9 @@ def main(device: Literal["cpu", "cuda"] = "cpu", actor: bool = False, repeats: i
     }
     if actor:
         contenders["raytrainer, one actor"] = {"script": "ours", "workers": 1}
+        contenders["A bare loop, with the actor's allocator settings"] = contenders[BARE] | {
+            "keep_memory": True
+        }
     shared = {"work": "3M transformer", "device": device}
     with scratch_folder(tracked=actor) as scratch:
         timings = take_turns(scratch, {name: each | shared for name, each in contenders.items()}, repeats)
@@ -32,7 +35,7 @@ def main(device: Literal["cpu", "cuda"] = "cpu", actor: bool = False, repeats: i
         for name, timing in timings.items()
     }
     Report(f"one_worker_{device}").table("One worker", rows)
-    check_same_loss({name: timing.loss for name, timing in timings.items()}, 0.01)
+    check_same_loss({name: timing.loss for name, timing in timings.items()}, 0.005)
 
 
 if __name__ == "__main__":

@@ -6,23 +6,24 @@ Each contender gets a fresh cluster of a head and two one-CPU nodes, with Ray's 
 import math
 import os
 import signal
-import statistics
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import psutil
 import pytest
-from harness import Job, Line, scratch_folder
-from report import Report
+from harness import Job, Line, check_same_loss, scratch_folder
+from report import Report, spread
 
 import raytrainer as rt
 from support.nodes import Nodes
 from support.processes import wait_until
 
 STEADY_SECONDS, CHURN_SECONDS_APART = 8, 30
+LOSS = "Mean loss of steps 100 to 399"
 SETTLE_SECONDS = 0.05  # a step whose exchange was over may still finish
 
 
@@ -59,7 +60,7 @@ def time_pause(job: Job, change: Callable[[], object], workers: int) -> float:
     return max(later.time - earlier.time for earlier, later in pairwise(job.lines(began)))
 
 
-def churn(job: Job, kills: int) -> dict[str, float]:
+def churn(job: Job, kills: int) -> dict[str, Any]:
     """Kill the worker that last finished a step, by the clock. A contender that is still down is spared."""
     await_workers(job, 2)
     first, began, losses = furthest_step(job), time.time(), []
@@ -70,28 +71,28 @@ def churn(job: Job, kills: int) -> dict[str, float]:
             losses.append((time.time(), reached))
         time.sleep(began + (kill + 1) * CHURN_SECONDS_APART - time.time())
 
-    def median_wait(counts: Callable[[Line, int], bool]) -> float:
+    def waits(counts: Callable[[Line, int], bool]) -> dict[str, float]:
         ends = [
             (next((line for line in job.lines(at + SETTLE_SECONDS) if counts(line, step)), None), at)
             for at, step in losses
         ]
-        return statistics.median(end.time - at if end else math.inf for end, at in ends)
+        return spread(end.time - at if end else math.inf for end, at in ends)
 
     return {
         f"Useful steps, with a worker killed every {CHURN_SECONDS_APART} s": furthest_step(job) - first,
-        "Worker killed: seconds to the next finished step": median_wait(lambda line, reached: True),
-        "Worker killed: seconds until the lost steps are made up": median_wait(
+        "Worker killed: seconds to the next finished step": waits(lambda line, reached: True),
+        "Worker killed: seconds until the lost steps are made up": waits(
             lambda line, step: line.step > step + 1
         ),
     }
 
 
-def measure(scratch: Path, script: str, work: str, kills: int) -> dict[str, float]:
+def measure(scratch: Path, script: str, work: str, kills: int) -> dict[str, Any]:
     with pytest.MonkeyPatch.context() as patch, Nodes(patch) as nodes:
         for node in [nodes.add(), nodes.add()]:
             node.wait_for("Ray runtime started")
         with Job(scratch, work, script, elastic=True) as job:
-            figures = churn(job, kills)
+            figures = churn(job, kills) | {LOSS: job.loss_over(range(100, 400))}
             node = nodes.holding(await_workers(job, 2)[0])
             figures["Node killed: seconds to the next finished step"] = time_loss(
                 job, lambda: node.send_all(signal.SIGKILL)
@@ -112,8 +113,11 @@ def main(work: str = "3M MLP", kills: int = 10, peer: bool = True) -> None:
         theirs = measure(scratch, "ray_train", work, kills) if peer else {}
     rows = {name: {"raytrainer": value} for name, value in ours.items()}
     for name, value in theirs.items():
-        rows[name] |= {"Ray Train": value, "Ours over theirs": f"{ours[name] / value:.3g}" if value else None}
+        mine, other = (each["median"] if isinstance(each, dict) else each for each in (ours[name], value))
+        rows[name] |= {"Ray Train": value, "Ours over theirs": f"{mine / other:.3g}" if other else None}
     Report("recovery").table(work, rows)
+    if peer:
+        check_same_loss({"raytrainer": ours[LOSS], "Ray Train": theirs[LOSS]}, 0.05)
 
 
 if __name__ == "__main__":

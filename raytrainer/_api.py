@@ -1,10 +1,11 @@
 """The public function that trains."""
 
+import gc
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from raytrainer._checkpoint.store import RunStore
-from raytrainer._doors import as_cluster
+from raytrainer._doors import as_cluster, in_a_ray
 from raytrainer._driver.callbacks import Callback
 from raytrainer._driver.result import Result
 from raytrainer._engine.task import Task
@@ -44,4 +45,7 @@ def fit(
     console = ConsoleReporter(plan, cluster, run, folder, destination.how_to_open() if destination else None)
     trackers = [Tracker(destination, store, cluster, model)] if destination else []
     with console.showing():
-        return job.carry_out(store, [StandingReporter(store, plan, run), console, *trackers])
+        result = job.carry_out(store, [StandingReporter(store, plan, run), console, *trackers])
+    if in_a_ray():
+        gc.collect()  # a block that a cycle still refers to keeps an autoscaler from freeing its node
+    return result

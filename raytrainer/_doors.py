@@ -72,8 +72,7 @@ def within_reach(given: str, run: Run, store: RunStore) -> Location:
                 return store.locate(newest_first(kept)[0])
             return store.stage(download.checkpoint)
     folder = Location.parse(given)
-    ray = sys.modules.get("ray")
-    on_a_cluster = os.environ.get("RAY_ADDRESS") or (ray and ray.is_initialized())
+    on_a_cluster = os.environ.get("RAY_ADDRESS") or in_a_ray()
     in_storage = store.folder.is_local and folder.path.startswith(
         store.folder.path.removesuffix(store.folder.name)
     )
@@ -82,6 +81,10 @@ def within_reach(given: str, run: Run, store: RunStore) -> Location:
         if folder.is_local and on_a_cluster and not in_storage
         else folder
     )
+
+
+def in_a_ray() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
 def _is_rays(value: Any, name: str) -> bool:

@@ -26,9 +26,10 @@ def wrap(model: nn.Module, kind: str, tuned: bool) -> tuple[nn.Module, torch.opt
             fully_shard(layer, reshard_after_forward=False)
     elif kind != "alone":
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=tuned)
-    if kind == "zero":
+    if kind.startswith("zero"):
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
+        settings["parameters_as_bucket_view"] = kind == "zero buckets"
         return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, **settings)
     return model, torch.optim.AdamW(model.parameters(), **settings)
 

@@ -11,6 +11,8 @@ import workload
 from ray import train
 from ray.train import torch as train_torch
 
+from raytrainer._cluster.allocator import keep_freed_memory
+
 # Often, so that it loses as few steps as a user could make it.
 _ELASTIC_CHECKPOINT_STEPS = 50
 
@@ -19,6 +21,7 @@ def main(
     work: str, file: str, folder: str, workers: int = 2, epochs: int = 1000, elastic: bool = False
 ) -> None:
     def loop() -> None:
+        keep_freed_memory()
         context, step, net = train.get_context(), 0, workload.WORKS[work].model()
         optimizer = torch.optim.AdamW(net.parameters(), workload.LEARNING_RATE, fused=True)
 
@@ -51,7 +54,9 @@ def main(
     train_torch.TorchTrainer(
         loop,
         datasets={"train": workload.ray_dataset(file)},
-        scaling_config=train.ScalingConfig(num_workers=(1, workers) if elastic else workers),
+        scaling_config=train.ScalingConfig(
+            num_workers=(1, workers) if elastic else workers, elastic_resize_monitor_interval_s=5
+        ),
         run_config=train.RunConfig(
             storage_path=folder,
             failure_config=train.FailureConfig(max_failures=-1 if elastic else 0),

@@ -141,6 +141,8 @@ class Director:
 
     def __call__(self, event):
         self.event = event
+        if isinstance(event, rt.events.RunEnded) and self.finished:
+            self.crew = None  # or the run's blocks would outlive it
         if not self.finished and self._awaited(event):
             self._awaited = next(self._script, None)
             if self._awaited is None:

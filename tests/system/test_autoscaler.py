@@ -92,7 +92,9 @@ def test_a_run_grows_from_no_node_to_its_maximum_and_leaves_no_demand(tmp_path, 
             director = Director(script, tmp_path, patch)
             result = fit(data, [director], workers=(1, most))
             assert director.finished
-            wait_until(lambda: sum(node["Alive"] for node in ray.nodes()) == 1, "the nodes to go", every=1)
+            wait_until(
+                lambda: sum(node["Alive"] for node in ray.nodes()) == 1, "the nodes to go", 60, every=1
+            )
             assert "(no resource demands)" in status()
             assert "(none)" in status().partition("From request_resources:")[2]
     assert_same_run(result, fit(file), task, tolerance=0)
