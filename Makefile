@@ -41,4 +41,5 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/data.py --fashion $(FASHION)
+	$(BIN)/python benchmarks/sizes.py
 	$(BIN)/python benchmarks/soak.py
