@@ -19,6 +19,8 @@ CONTENDERS: dict[str, Contender] = {
     "sharded": {"script": "ours"},
     "main, no snapshots": {"script": "ours", "optimize": "main", "snapshots": False},
     "main": {"script": "ours", "optimize": "main"},
+    "DDP with next to no model": {"script": "plain_torch", "kind": "ddp", "work": "50 small tensors"},
+    "raytrainer with next to no model": {"script": "ours", "work": "50 small tensors"},
 }
 STEPS_APART, SAVES = 20, 5
 
@@ -26,7 +28,7 @@ STEPS_APART, SAVES = 20, 5
 def peaks(scratch: Path, contender: Contender, workers: int) -> str:
     """Over an epoch of 50 steps, with its snapshots and its checkpoint, on data so small that it hardly counts."""
     file = workload.write_rows(scratch / "few.parquet", *workload.clusters(32 * workers * 50))
-    with Job(scratch, WORK, file=file, workers=workers, **contender) as job:
+    with Job(scratch, file=file, workers=workers, **{"work": WORK} | contender) as job:
         job.await_step(52)
         sizes = sorted(map(peak_mib, {line.pid for line in job.lines()}), reverse=True)
     return ", ".join(f"{size:.0f}" for size in sizes)

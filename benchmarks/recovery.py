@@ -23,7 +23,7 @@ from support.nodes import Nodes
 from support.processes import wait_until
 
 STEADY_SECONDS, CHURN_SECONDS_APART = 8, 30
-LOSS = "Mean loss of steps 100 to 399"
+LOSS = "Mean loss of steps 20 to 99"
 SETTLE_SECONDS = 0.05  # a step whose exchange was over may still finish
 
 
@@ -92,7 +92,7 @@ def measure(scratch: Path, script: str, work: str, kills: int) -> dict[str, Any]
         for node in [nodes.add(), nodes.add()]:
             node.wait_for("Ray runtime started")
         with Job(scratch, work, script, elastic=True) as job:
-            figures = churn(job, kills) | {LOSS: job.loss_over(range(100, 400))}
+            figures = churn(job, kills) | {LOSS: job.loss_over(range(20, 100))}
             node = nodes.holding(await_workers(job, 2)[0])
             figures["Node killed: seconds to the next finished step"] = time_loss(
                 job, lambda: node.send_all(signal.SIGKILL)

@@ -54,10 +54,22 @@ def test_a_local_run_calls_nobody_though_nothing_tells_it_not_to(tmp_path):
     """In a network of its own, where the kernel counts each attempt to reach another address."""
     if not can_make_namespaces():
         pytest.skip("needs root, iproute2 and util-linux")
-    script = 'ip link set lo up && "$@" && cat /proc/net/snmp'
-    command = ["unshare", "--net", "sh", "-c", script, "sh", sys.executable, ROOT / "jobs" / "digits.py"]
+    # torch's rendezvous looks its own address up in this form. Any other name would go to DNS, and count.
+    (tmp_path / "hosts").write_text(Path("/etc/hosts").read_text() + "\n::ffff:127.0.0.1 localhost\n")
+    script = 'mount --bind ~/hosts /etc/hosts && ip link set lo up && "$@" && cat /proc/net/snmp'
+    command = [
+        "unshare",
+        "--net",
+        "--mount",
+        "sh",
+        "-c",
+        script,
+        "sh",
+        sys.executable,
+        ROOT / "jobs" / "digits.py",
+    ]
     env = {"HOME": str(tmp_path), "PATH": os.environ["PATH"], "RAY_TMPDIR": os.environ["RAY_TMPDIR"]}
-    with Child([*command, "--plan.epochs=1", "--cluster.workers=1"], tmp_path / "output", env=env) as demo:
+    with Child([*command, "--plan.epochs=1"], tmp_path / "output", env=env) as demo:
         assert demo.process.wait(200) == 0, demo.output
     names, counts = (line.split() for line in demo.output.splitlines() if line.startswith("Ip:"))
     assert counts[names.index("OutNoRoutes")] == "0"
