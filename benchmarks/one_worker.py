@@ -10,7 +10,7 @@ import raytrainer as rt
 BARE = "A bare loop"
 
 
-def main(device: Literal["cpu", "cuda"] = "cpu", actor: bool = False, repeats: int = 5) -> None:
+def main(device: Literal["cpu", "cuda"] = "cpu", actor: bool = False, repeats: int = 3) -> None:
     """Args:
     actor: Also time one Ray actor, with tracking on.
     """

@@ -7,32 +7,39 @@ from report import Report, ratios, spread
 
 import raytrainer as rt
 
-LIMIT, TUNED, RAY_TRAIN = "No communication", "DDP, tuned", "Ray Train"
-SHARDED, MAIN = "raytrainer, sharded", "raytrainer, main"
-CONTENDERS: dict[str, Contender] = {
-    SHARDED: {"script": "ours"},
-    TUNED: {"script": "plain_torch", "kind": "ddp"},
-    MAIN: {"script": "ours", "optimize": "main"},
-    "raytrainer, sharded, over TCP": {"script": "ours", "env": {"RAYTRAINER_SHARED_MEMORY": "0"}},
-    LIMIT: {"script": "plain_torch", "kind": "alone", "keep_memory": True},
-    "DDP, tuned, with our allocator settings": {"script": "plain_torch", "kind": "ddp", "keep_memory": True},
-    "ZeRO, tuned": {"script": "plain_torch", "kind": "zero", "keep_memory": True},
-    "ZeRO, tuned, with parameter buckets": {
-        "script": "plain_torch",
-        "kind": "zero buckets",
-        "keep_memory": True,
-    },
-    "DDP, defaults": {"script": "plain_torch", "kind": "ddp", "tuned": False},
-    "FSDP2": {"script": "plain_torch", "kind": "fsdp", "keep_memory": True},
-    RAY_TRAIN: {"script": "ray_train"},
-}
+SHARDED, LIMIT, RAY_TRAIN = "raytrainer, sharded", "No communication", "Ray Train"
 FOUR, BITWISE = "raytrainer, 4 micro-batches", "raytrainer, 4 micro-batches, bitwise"
-MORE: dict[str, dict[str, Contender]] = {
-    "3M transformer": {
-        FOUR: {"script": "ours", "micro_batches": 4},
-        BITWISE: {"script": "ours", "micro_batches": 4, "bitwise": True},
-    }
+# What each ratio is taken of, where that heat has it.
+YARDSTICKS = {"Sharded's speed over it": SHARDED, "Main's": "raytrainer, main", "Bitwise's": BITWISE}
+OURS: Contender = {"script": "ours"}
+PEER: Contender = {"script": "plain_torch", "keep_memory": True}
+# All at once would not fit into memory.
+HEATS: dict[str, dict[str, Contender]] = {
+    "beside DDP": {
+        SHARDED: OURS,
+        "DDP, tuned": PEER | {"kind": "ddp", "keep_memory": False},
+        "raytrainer, main": OURS | {"optimize": "main"},
+        "DDP, tuned, with our allocator settings": PEER | {"kind": "ddp"},
+        "raytrainer, sharded, over TCP": OURS | {"env": {"RAYTRAINER_SHARED_MEMORY": "0"}},
+        LIMIT: PEER | {"kind": "alone"},
+    },
+    "beside the others": {
+        SHARDED: OURS,
+        "ZeRO, tuned": PEER | {"kind": "zero"},
+        "ZeRO, tuned, with parameter buckets": PEER | {"kind": "zero buckets"},
+        "FSDP2": PEER | {"kind": "fsdp"},
+        "DDP, defaults": PEER | {"kind": "ddp", "tuned": False, "keep_memory": False},
+        RAY_TRAIN: {"script": "ray_train"},
+    },
+    "in bitwise mode": {
+        FOUR: OURS | {"micro_batches": 4},
+        BITWISE: OURS | {"micro_batches": 4, "bitwise": True},
+    },
 }
+RACES = [
+    *(("18M MLP", heat) for heat in ("beside DDP", "beside the others")),
+    *(("3M transformer", heat) for heat in HEATS),
+]
 
 
 def row_of(name: str, timings: dict[str, Timing]) -> dict[str, object]:
@@ -42,30 +49,21 @@ def row_of(name: str, timings: dict[str, Timing]) -> dict[str, object]:
         "Over all": statistics.harmonic_mean(times),
         **{
             column: ratios(times, timings[other].milliseconds) if other != name else None
-            for column, other in {"Sharded's speed over it": SHARDED, "Main's": MAIN}.items()
+            for column, other in YARDSTICKS.items()
             if other in timings
         },
         "Loss": f"{timings[name].loss:.4f}",
     }
 
 
-def main(
-    works: tuple[str, ...] = ("18M MLP", "3M transformer"), repeats: int = 5, only: tuple[str, ...] = ()
-) -> None:
-    """Args:
-    only: Contenders by name. The default is all.
-    """
+def main(repeats: int = 3) -> None:
     report = Report("throughput")
     with scratch_folder() as scratch:
-        for work in works:
-            everyone = CONTENDERS | MORE.get(work, {})
+        for work, heat in RACES:
             timings = take_turns(
-                scratch, {name: everyone[name] | {"work": work} for name in only or everyone}, repeats
+                scratch, {name: each | {"work": work} for name, each in HEATS[heat].items()}, repeats
             )
-            report.table(work, {name: row_of(name, timings) for name in timings})
-            if {FOUR, BITWISE} <= timings.keys():
-                cost = ratios(timings[FOUR].milliseconds, timings[BITWISE].milliseconds)
-                report.table("4 micro-batches", {"Bitwise": {"Speed over the default": cost}})
+            report.table(f"{work}, {heat}", {name: row_of(name, timings) for name in timings})
             losses = {name: timing.loss for name, timing in timings.items() if name != LIMIT}
             check_same_loss(losses, 0.05)
             losses.pop(RAY_TRAIN, None)  # it deals the rows out in another order
