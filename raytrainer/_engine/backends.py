@@ -17,6 +17,7 @@ import torch.distributed as dist
 CONNECT_TIMEOUT = timedelta(seconds=60)
 _REACH_TIMEOUT = timedelta(seconds=5)
 # A slow peer is no fault: the driver notices dead and stuck workers, and knows which one it is.
+# It holds for collectives only: gloo's send and receive still give up after CONNECT_TIMEOUT.
 _NEVER = timedelta(days=30)
 _UNUSED_TAG = 2**31 - 1
 
