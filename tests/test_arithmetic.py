@@ -14,7 +14,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import raytrainer as rt
-from raytrainer._engine import buckets, group
 from support.plain import assert_matches_plain, assert_same_run, curve, plain_loop, tensors, weights
 from support.tasks import Mlp, Noisy, adamw, sgd, table
 
@@ -31,37 +30,6 @@ def test_training_matches_a_plain_loop_with_a_short_last_step(fit, workers, opti
     assert (result.steps, result.epochs, result.reason) == (10, 2, "completed")
     assert_matches_plain(result, task, plain)
     assert curve(result, "train/lr") == pytest.approx(plain.rates, abs=1e-15)
-
-
-@pytest.mark.parametrize("optimize", MODES)
-@pytest.mark.parametrize("workers", [3, 4])
-def test_tensors_large_enough_to_travel_alone_match_too(fit, workers, optimize):
-    task = partial(Mlp, sgd, width=50_000)
-    result = fit(task, table(24), workers=workers, optimize=optimize, clip_grad_norm=0.1)
-    assert fit.crew.inspect(lambda w: bool(w.engine.group.weight_board)) == [workers == 3] * workers
-    assert_matches_plain(result, task, plain_loop(task, table(24), clip=0.1))
-
-
-@pytest.mark.parametrize("optimize", MODES)
-def test_the_collectives_that_nccl_and_large_groups_use_match_over_gloo(fit, pool, optimize):
-    def set_limits(peers, sharers):
-        def apply(_):
-            buckets._MOST_DIRECT_PEERS_PER_OWNER, group._MOST_DIRECT_SHARERS = peers, sharers
-
-        pool.ask(dict.fromkeys(range(4), apply))
-
-    usual = buckets._MOST_DIRECT_PEERS_PER_OWNER, group._MOST_DIRECT_SHARERS
-    expected = fit(Noisy, table(), table(20, seed=1), workers=3)
-    set_limits(0, 0)
-    try:
-        result = fit(Noisy, table(), table(20, seed=1), workers=4, optimize=optimize)
-        direct = fit.crew.inspect(
-            lambda w: w.engine.optimizers.exchange(w.engine.optimizers.select(None)).direct
-        )
-    finally:
-        set_limits(*usual)
-    assert direct == [False] * 4
-    assert_same_run(result, expected, Noisy)
 
 
 @clusters

@@ -53,7 +53,8 @@ def test_messages_of_any_type_stay_whole_while_the_board_grows_and_its_files_end
         messages = [torch.rand(size).to(kind) for kind in (torch.bfloat16, torch.complex128, torch.float32)]
         places = list(map(writer.write, messages))
         assert all(
-            reader.read(0, at, like=sent).equal(sent) for at, sent in zip(places, messages, strict=True)
+            reader.read(0, at, sent.dtype, len(sent)).equal(sent)
+            for at, sent in zip(places, messages, strict=True)
         )
     assert open_boards() > before
     del writer, reader

@@ -17,8 +17,7 @@ import torch.distributed as dist
 CONNECT_TIMEOUT = timedelta(seconds=60)
 _REACH_TIMEOUT = timedelta(seconds=5)
 # A slow peer is no fault: the driver notices dead and stuck workers, and knows which one it is.
-# It holds for collectives only: gloo's send and receive still give up after CONNECT_TIMEOUT.
-_NEVER = timedelta(days=30)
+NEVER = timedelta(days=30)
 _UNUSED_TAG = 2**31 - 1
 
 
@@ -50,12 +49,12 @@ def connect_gloo(store: dist.Store, rank: int, size: int, address: str) -> Any:
     ]
     options._timeout = CONNECT_TIMEOUT
     backend = gloo(dist.PrefixStore("gloo", store), rank, size, options)
-    backend._set_default_timeout(_NEVER)
+    backend._set_default_timeout(NEVER)
     return backend
 
 
 def break_gloo(backend: Any, peers: list[int]) -> None:
-    """`abort()` wakes no blocked `wait()`. A timeout does: gloo then closes all the group's connections."""
+    """`abort()` closes nothing. A timeout does: gloo then closes all the group's connections."""
     for peer in peers:  # a connection that is already broken raises before it can time out
         with contextlib.suppress(RuntimeError):
             backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
@@ -67,7 +66,7 @@ def connect_nccl(store: dist.Store, rank: int, size: int) -> Any:
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
-    options._timeout = _NEVER
+    options._timeout = NEVER
     return nccl(dist.PrefixStore("nccl", store), rank, size, options)
 
 

@@ -1,4 +1,4 @@
-"""Shared memory for CPU workers on one machine. A message costs one copy, a third of loopback TCP's price.
+"""Shared memory for CPU workers on one machine. A message costs one copy, and no system call.
 
 Each worker writes to a file of its own, which its peers map. The files have no name in any folder, so they end
 with their processes, and don't count against a container's small /dev/shm.
@@ -56,12 +56,12 @@ class Board:
         self._end = start + flat.nbytes
         if self._end > len(self._maps[self._rank]):
             os.ftruncate(self._files[self._rank], 2 * self._end)  # pages cost nothing until they are touched
-        self.read(self._rank, start, like=flat).copy_(flat)
+        self.read(self._rank, start, flat.dtype, len(flat)).copy_(flat)
         return start
 
-    def read(self, writer: int, start: int, like: torch.Tensor) -> torch.Tensor:
+    def read(self, writer: int, start: int, dtype: torch.dtype, numel: int) -> torch.Tensor:
         """A view, not a copy."""
-        end = start + like.nbytes
+        end = start + numel * dtype.itemsize
         if end > len(self._maps[writer]):
             self._maps[writer] = torch.frombuffer(mmap.mmap(self._files[writer], 0), dtype=torch.uint8)
-        return self._maps[writer][start:end].view(like.dtype)
+        return self._maps[writer][start:end].view(dtype)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -27,6 +28,10 @@ class Bucket:
 
     def empty(self, device: torch.device | None = None) -> torch.Tensor:
         return torch.empty(self.numel, dtype=self.dtype, device=device or self.device)
+
+    def inbox(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Where to receive new values for these. A lone contiguous tensor takes them in place."""
+        return tensors[0].view(-1) if len(tensors) == 1 and tensors[0].is_contiguous() else self.empty()
 
     def pack(self, tensors: Sequence[torch.Tensor | None]) -> torch.Tensor:
         """One flat tensor, with zeros for those that are None. A lone contiguous tensor is not copied."""
@@ -72,25 +77,23 @@ def publish(
     group: Group, buckets: Sequence[Bucket], tensors: Sequence[torch.Tensor], board: Board | None = None
 ) -> None:
     """Overwrite everyone's `tensors` with their owners'."""
-    direct, messages = goes_direct(group, buckets, board), Round(group, board)
-    broadcasts, awaited = [], []
-    for tag, bucket in enumerate(buckets, start=1):
-        members = [tensors[position] for position in bucket.members]
-        mine, in_place = bucket.owner == group.rank, len(members) == 1 and members[0].is_contiguous()
-        flat = bucket.pack(members) if mine or in_place else bucket.empty()
-        if not mine:
-            awaited.append((bucket, members, flat))
-        if not direct:
-            broadcasts.append(group.broadcast(flat, bucket.owner))
-        elif mine:
-            messages.send(flat, group.peers, tag)
-        else:
-            messages.expect(flat, bucket.owner, tag)
-    group.wait(broadcasts)
-    arrivals = messages.finish() if direct else [flat for *_, flat in awaited]
-    for (bucket, members, _), flat in zip(awaited, arrivals, strict=True):
-        if flat.data_ptr() != members[0].data_ptr():
-            for member, value in zip(members, bucket.unpack(flat), strict=True):
+    members = {bucket: [tensors[position] for position in bucket.members] for bucket in buckets}
+    awaited = [bucket for bucket in buckets if bucket.owner != group.rank]
+    if goes_direct(group, buckets, board):
+        messages = Round(group, board)
+        for tag, bucket in enumerate(buckets, start=1):
+            if bucket.owner == group.rank:
+                messages.send(bucket.pack(members[bucket]), group.peers, tag)
+            else:
+                messages.expect(bucket, bucket.owner, tag, partial(bucket.inbox, members[bucket]))
+        arrivals = messages.finish()
+    else:
+        flats = {b: b.pack(members[b]) if b.owner == group.rank else b.inbox(members[b]) for b in buckets}
+        group.wait([group.broadcast(flat, bucket.owner) for bucket, flat in flats.items()])
+        arrivals = [flats[bucket] for bucket in awaited]
+    for bucket, flat in zip(awaited, arrivals, strict=True):
+        if flat.data_ptr() != members[bucket][0].data_ptr():
+            for member, value in zip(members[bucket], bucket.unpack(flat), strict=True):
                 member.copy_(value)
 
 

@@ -43,11 +43,9 @@ class Exchange:
         return dict(zip(self.shards_in(bucket), bucket.unpack(flat), strict=True))
 
     def inbox(self, bucket: Bucket, slot: int) -> torch.Tensor:
-        """A receive buffer on the CPU. It is kept, since fresh pages cost more than the copy. A board needs none."""
+        """A receive buffer on the CPU. It is kept, since fresh pages cost more than the copy."""
         if (bucket, slot) not in self._inboxes:
-            self._inboxes[bucket, slot] = bucket.empty(
-                torch.device("meta" if self.group.gradient_board else "cpu")
-            )
+            self._inboxes[bucket, slot] = bucket.empty(torch.device("cpu"))
         return self._inboxes[bucket, slot]
 
     def publish_weights(self, updated: Collection[str]) -> None:

@@ -3,27 +3,35 @@
 import json
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from raytrainer._engine import backends
 from raytrainer._engine.boards import Board, can_share_memory
 from raytrainer._engine.links import LARGEST_FRAME, Links
+from raytrainer._engine.waiter import Waiter
 from raytrainer._errors import PeerLostError
 
-Work = Any
 Letter = tuple[int, memoryview]
 """Bytes, and the peer that they go to or come from."""
 _LENGTH_BYTES = 8
 _LARGEST_KEPT_FRAME, _RECENT_SHARES = 1 << 16, 8
 _MOST_DIRECT_SHARERS = 8
+_CLOSED = "the group was closed"
 
 # Read-only buffers are only ever sent.
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
+
+
+class Work(NamedTuple):
+    """A message under way."""
+
+    handle: Any
+    on_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,9 +50,9 @@ class Group:
     take short cuts: `Links` for small messages, and a `Board` for each step's tensors.
     """
 
-    def __init__(self, rank: int = 0, size: int = 1, gloo: Any = None, nccl: Any = None) -> None:
+    def __init__(self, rank: int = 0, size: int = 1, waiter: Waiter | None = None, nccl: Any = None) -> None:
         self.rank, self.size = rank, size
-        self._gloo, self._nccl = gloo, nccl
+        self._waiter, self._gloo, self._nccl = waiter, waiter and waiter.gloo, nccl
         self._links: Links | None = None
         self._recent_frames = deque([512], maxlen=_RECENT_SHARES)
         self._closed = False
@@ -59,11 +67,11 @@ class Group:
             return cls()
         try:
             store = backends.connect_store(at.host, at.port, f"generation-{at.generation}")
-            gloo = backends.connect_gloo(store, at.rank, at.size, address)
+            waiter = Waiter(backends.connect_gloo(store, at.rank, at.size, address))
             nccl = backends.connect_nccl(store, at.rank, at.size) if device.type == "cuda" else None
         except (OSError, RuntimeError) as error:
             raise PeerLostError(f"could not connect to the other workers: {error}") from None
-        return cls(at.rank, at.size, gloo, nccl)
+        return cls(at.rank, at.size, waiter, nccl)
 
     def share_memory(self, address: str) -> None:
         """If all workers are on one machine."""
@@ -84,31 +92,36 @@ class Group:
         self._closed = True
         if self._links:
             self._links.close()
-        if self._gloo is not None:
+        if self._waiter:
             backends.break_gloo(self._gloo, self.peers)
+            self._waiter.abandon(_CLOSED)
         if self._nccl is not None:  # second: the step that this wakes must find nobody to agree with
             self._nccl.abort()
 
     def check_open(self) -> None:
         if self._closed:
-            raise PeerLostError("the group was closed")
+            raise PeerLostError(_CLOSED)
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Work:
-        return _guarded(self._gloo.send, [tensor], peer, tag)
+        return Work(_guarded(self._gloo.send, [tensor], peer, tag))
 
     def receive(self, tensor: torch.Tensor, peer: int, tag: int) -> Work:
-        return _guarded(self._gloo.recv, [tensor], peer, tag)
+        return Work(_guarded(self._gloo.recv, [tensor], peer, tag))
 
     def reduce(self, tensor: torch.Tensor, owner: int) -> Work:
-        return _guarded(self._backend(tensor).reduce, _real(tensor), owner)
+        return Work(_guarded(self._backend(tensor).reduce, _real(tensor), owner), tensor.is_cuda)
 
     def broadcast(self, tensor: torch.Tensor, owner: int) -> Work:
-        return _guarded(self._backend(tensor).broadcast, tensor.view(torch.uint8), owner)
+        return Work(
+            _guarded(self._backend(tensor).broadcast, tensor.view(torch.uint8), owner), tensor.is_cuda
+        )
 
-    def wait(self, works: Iterable[Work]) -> None:
+    def wait(self, works: Sequence[Work]) -> None:
         with self._waiting():
-            for work in works:
-                _guarded(work.wait)
+            for handle in (work.handle for work in works if work.on_gpu):
+                _guarded(handle.wait)  # it holds up this thread's stream, not the host
+                self.arrivals += 1
+            for _ in self._waiter.arrivals([w.handle for w in works if not w.on_gpu]) if self._waiter else ():
                 self.arrivals += 1
 
     def swap(self, outgoing: Iterable[Letter], incoming: Iterable[Letter]) -> None:
@@ -146,7 +159,7 @@ class Group:
             return frames
         rows = list(map(_as_tensor, frames))
         if self.size > _MOST_DIRECT_SHARERS:
-            self.wait([_guarded(self._gloo.allgather, [rows], [rows[self.rank].clone()])])
+            self.wait([Work(_guarded(self._gloo.allgather, [rows], [rows[self.rank].clone()]))])
         else:
             works = [self.receive(rows[peer], peer, tag=0) for peer in self.peers]
             self.wait(works + [self.send(rows[self.rank], peer, tag=0) for peer in self.peers])

@@ -1,4 +1,4 @@
-"""Unix sockets between workers on one machine. A short message takes a tenth of gloo's time."""
+"""Unix sockets between workers on one machine. Unlike gloo's, a message passes through no other thread."""
 
 import socket
 import uuid

@@ -76,7 +76,7 @@ class OverlappedSum(GradientSum):
     def _expect(self, peers: list[int]) -> None:
         for tag, bucket in enumerate(self._exchange.buckets, start=1):
             for peer in peers if bucket.owner == self._group.rank else ():
-                self._messages.expect(self._exchange.inbox(bucket, peer), peer, tag)
+                self._messages.expect(bucket, peer, tag, partial(self._exchange.inbox, bucket, peer))
                 self._awaited.append(bucket)
 
     def _add(self, loss: torch.Tensor | None, index: int) -> None:
@@ -177,7 +177,7 @@ class TreeSum(GradientSum):
                 elif rank == group.rank:
                     self._messages.send(exchange.pack(bucket, own[span]).cpu(), [bucket.owner], tag)
                 elif bucket.owner == group.rank:
-                    self._messages.expect(exchange.inbox(bucket, slot), rank, tag)
+                    self._messages.expect(bucket, rank, tag, partial(exchange.inbox, bucket, slot))
                     awaited.append((bucket, span))
         for (bucket, span), arrival in zip(awaited, self._messages.finish(), strict=True):
             parts[bucket][span] = arrival
