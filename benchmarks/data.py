@@ -9,7 +9,9 @@ import multiprocessing
 import statistics
 import sys
 import tempfile
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -23,7 +25,7 @@ import pyarrow.parquet as pq
 import ray
 import ray.data
 import torch
-from harness import peak_mib
+from harness import peak_mib, unshared_mib
 from report import Report
 
 import raytrainer as rt
@@ -40,6 +42,8 @@ import fashion_mnist
 STORE_BYTES = 400 << 20
 WIDTH, BATCH, FILE_ROWS = 256, 1024, 100 << 10  # a row is 1 KiB, and a file one row group of 100 MiB
 FILES_IN_STORE = STORE_BYTES // (4 * WIDTH * FILE_ROWS)
+TITLES = {"Worker": "ray::Worker", "Reader": "ray::_Reader"}
+SAMPLE_SECONDS = 0.02
 
 
 class Linear(rt.Task):
@@ -89,27 +93,45 @@ def fit(data: Any, on_event: Callable[[Any], None], storage: str, name: str, **l
     rt.fit(Linear, data, plan=plan, cluster=rt.Cluster(workers=2), run=run, callbacks=[on_event])
 
 
+def roles() -> Iterator[tuple[str, psutil.Process]]:
+    yield "Driver", (driver := psutil.Process())
+    for child in driver.children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            yield from ((role, child) for role, title in TITLES.items() if child.name().startswith(title))
+
+
 def stream_an_epoch(files: list[str], lazy: bool, storage: str) -> dict[str, float]:
-    seen: dict[str, Any] = {}
+    """A process's resident memory also counts every page of the object store that it has ever read."""
+    moments, watched = list[float](), list[tuple[str, psutil.Process]]()
+    peaks, ended = defaultdict[str, float](float), threading.Event()
+
+    def note(column: str, mib: float) -> None:
+        peaks[column] = max(peaks[column], mib)
+
+    def sample() -> None:
+        while not ended.wait(SAMPLE_SECONDS):
+            for role, process in watched:
+                note(f"{role} MiB", unshared_mib(process.pid))
 
     def look(event: Any) -> None:
-        if isinstance(event, rt.events.RunStarted):
-            seen["Seconds"] = -time.monotonic()
+        if isinstance(event, rt.events.RunStarted | rt.events.RunEnded):
+            moments.append(time.monotonic())
+        if isinstance(event, rt.events.StepEnded) and not watched:
+            watched.extend(roles())
+            sampler.start()
         if isinstance(event, rt.events.RunEnded):
             assert event.step == len(files) * FILE_ROWS // BATCH
-            seen["Seconds"] += time.monotonic()
-            seen["Driver MiB"] = peak_mib((driver := psutil.Process()).pid)
-            for role, title in {"Worker MiB": "ray::Worker", "Reader MiB": "ray::_Reader"}.items():
-                peaks = [
-                    peak_mib(each.pid)
-                    for each in driver.children(recursive=True)
-                    if each.name().startswith(title)
-                ]
-                seen[role] = max(peaks, default=None)
+            ended.set()
+            sampler.join()
+            for role, process in watched:
+                note(f"{role}, with the store's pages", peak_mib(process.pid))
 
-    data = ray.data.read_parquet(files) if lazy else files
+    sampler, data = (
+        threading.Thread(target=sample, daemon=True),
+        ray.data.read_parquet(files) if lazy else files,
+    )
     fit(data, look, storage, f"{len(files)} files, lazy {lazy}", epochs=1)
-    return seen
+    return {"Seconds": moments[1] - moments[0], **peaks}
 
 
 def resume_twice_over(files: list[str], storage: str) -> dict[str, float]:

@@ -163,7 +163,17 @@ def _step_times(job: Job, marks: list[float]) -> list[float]:
 
 
 def peak_mib(pid: int) -> float:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
+    return _memory_mib(pid)["VmHWM"]
+
+
+def unshared_mib(pid: int) -> float:
+    memory = _memory_mib(pid)
+    return memory["VmRSS"] - memory["RssShmem"]
+
+
+def _memory_mib(pid: int) -> dict[str, float]:
+    fields = re.findall(r"(\w+):\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return {name: int(kib) / 1024 for name, kib in fields}
 
 
 def check_same_loss(losses: Mapping[str, float], tolerance: float) -> None:

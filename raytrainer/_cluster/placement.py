@@ -51,6 +51,13 @@ class Placement:
             else self.most
         )
 
+    def shortfall(self, cpus: float) -> list[dict[str, float]]:
+        """Room to ask an autoscaler for, since a further actor would only take the lazy data set's CPU."""
+        each = self.resources["CPU"]
+        if not self.spares_cpu or not each or cpus >= self.most * each + 1 - 1e-9:
+            return []
+        return [self.resources] * (self.wanted(cpus) < self.most) + [{"CPU": 1}]
+
 
 def place(cluster: Cluster, capacity: Capacity, *, streams: bool) -> Placement:
     """With `streams`, Ray Data needs a CPU throughout: where actors hold them all, it waits without a word."""

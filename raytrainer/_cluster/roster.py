@@ -54,7 +54,7 @@ class Roster:
         self._drains_checked = 0.0
         self._failed_starts = 0
         self._demand = Demand()
-        self._wanted = self._count_wanted()
+        self._wanted = self._placement.wanted(self._cpus())
         self._recruit()
 
     @property
@@ -158,20 +158,17 @@ class Roster:
             if silence > limit:
                 raise MemberLostError(f"{member} sent no heartbeat for {limit:g} s")
 
-    def _count_wanted(self) -> int:
-        return self._placement.wanted(
-            ray.cluster_resources().get("CPU", 0) if self._placement.spares_cpu else 0
-        )
+    def _cpus(self) -> float:
+        return ray.cluster_resources().get("CPU", 0) if self._placement.spares_cpu else 0
 
     def _want_more(self) -> None:
-        """A further actor would take the lazy data set's CPU, instead of showing an autoscaler the need."""
-        before, self._wanted = self._wanted, self._count_wanted()
+        cpus = self._cpus()
+        before, self._wanted = self._wanted, self._placement.wanted(cpus)
+        shortfall = self._placement.shortfall(cpus)
         if self._wanted != before or self._demand.is_met():
             self._demand.withdraw()
-        elif self._placement.spares_cpu and not self._demand and len(self.available) == self._wanted:
-            cpus, each = ray.cluster_resources().get("CPU", 0), self._placement.resources
-            if each["CPU"] and cpus < self._placement.most * each["CPU"] + 1 - 1e-9:
-                self._demand.add([each] * (self._wanted < self._placement.most) + [{"CPU": 1}])
+        elif shortfall and not self._demand and len(self.available) == self._wanted:
+            self._demand.add(shortfall)
 
     def _surplus(self) -> list[Member]:
         """The youngest. They can't be asked to leave between steps: the step is waiting for data."""

@@ -75,11 +75,13 @@ class RaySite:
 
     def _await_a_cpu(self, placement: Placement, idle: Idle) -> None:
         """A head without CPUs is no place to read data, so ask for the nodes that the workers need anyway."""
+        if ray.cluster_resources().get("CPU"):
+            return
         demand, deadline = Demand(), time.monotonic() + self._cluster.wait_timeout
         try:
+            for _ in range(placement.most):
+                demand.add([placement.resources])
             while not ray.cluster_resources().get("CPU"):
-                for _ in range(0 if demand else placement.most):
-                    demand.add([placement.resources])
                 if time.monotonic() > deadline:
                     raise ClusterError(
                         f"Gave up after {self._cluster.wait_timeout:g} s: the cluster has no node with a CPU. Add "

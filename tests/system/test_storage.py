@@ -74,7 +74,8 @@ def test_an_older_driver_sees_the_newer_one_and_commits_nothing_more(storage):
     newer.check_claim()
 
 
-def test_a_worker_writes_through_fsspec(s3, tmp_path):
+def test_a_worker_writes_through_fsspec_and_reads_what_was_staged_there(s3, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "local")  # any address counts as a cluster, which can't see the laptop
     begun = interrupted(partial(fit, tmp_path / "laptop"), 4)
     result = fit(f"fsspec+s3://bucket/{tmp_path.name}", workers=1, resume_from=begun.checkpoint)
     assert_same_run(result, fit(tmp_path), Noisy, tolerance=0)
