@@ -198,6 +198,7 @@ def test_a_lazy_data_set_is_left_a_cpu_or_the_run_explains_itself():
     assert placed({"CPU": 2}, streams=True, workers=2).resources == {"CPU": 0.5}
     elastic = placed({"CPU": 4}, streams=True, capacity={"nodes": 2}, workers=(2, 8))
     assert [elastic.wanted(cpus) for cpus in (0, 4, 6, 20)] == [2, 3, 5, 8]
+    assert [len(elastic.shortfall(cpus)) for cpus in (4, 8, 9)] == [2, 2, 0]
     with pytest.raises(rt.ClusterError, match="the lazy data set needs one"):
         placed({"CPU": 2}, streams=True, capacity={"nodes": 2}, workers=2)
 

@@ -33,8 +33,10 @@ MESSAGES = {
 BYTES = 1 << 28  # far more than the sockets' buffers hold
 
 
-def connect(port, rank):
-    return Group.connect(Rendezvous(LOOPBACK, port, 0, rank, 2), LOOPBACK, torch.device("cpu"))
+def connect(port, rank, group=None):
+    group = group or Group(rank, 2)
+    group.connect(Rendezvous(LOOPBACK, port, 0, rank, 2), LOOPBACK, torch.device("cpu"))
+    return group
 
 
 def pair():
@@ -50,6 +52,15 @@ def test_a_slow_peer_is_waited_for_past_the_timeout_of_connecting(monkeypatch):
     with pytest.raises(TimeoutError):
         waiting.result(4)
     assert slow.share("slow") == waiting.result(60) == ["quick", "slow"]
+
+
+def test_closing_frees_a_worker_whose_peer_never_connects():
+    store, group = backends.serve_store(LOOPBACK), Group(0, 2)
+    keys, connecting = store.num_keys(), in_background(lambda: connect(store.port, 0, group))
+    wait_until(lambda: store.num_keys() > keys, "its address to be published")
+    group.close()
+    with pytest.raises(PeerLostError, match="the group was closed"):
+        connecting.result(30)
 
 
 def ask_and_freeze(port, kind):

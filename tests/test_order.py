@@ -1,6 +1,7 @@
 """The order covers each row once, whatever the size, batch, worker count, blocks or resume point."""
 
 from functools import partial
+from itertools import chain, repeat
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +20,8 @@ from raytrainer._data.reader import Reader
 from raytrainer._data.shapes import describe_stretch, shape_of_blocks
 from raytrainer._data.steps import cut, deal, micro_batches, total_steps
 from raytrainer._data.stream import StreamedFeed
+from raytrainer._driver.books import Progress
+from raytrainer._driver.repeats import Witness
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=120)
 
@@ -231,3 +234,19 @@ def test_a_stream_is_held_only_a_few_windows_at_a_time_even_on_a_deep_resume():
 )
 def test_the_order_that_stored_positions_refer_to_never_changes(order, first_rows):
     assert order.rows_at(range(6)).tolist() == first_rows
+
+
+@pytest.mark.parametrize("repeats", [True, False])
+def test_a_replay_from_an_epochs_start_tells_of_a_pipeline_that_gives_other_rows(caplog, repeats):
+    def execute():
+        return Blocks(next(sizes), [19])
+
+    sizes = chain([200], repeat(200 if repeats else 199))
+    feed = stream_of(execute, rt.Plan(batch_size=10, epochs=3))
+    witness = Witness(feed, changes_allowed=False)
+    for progress in (Progress(), Progress(step=45, epochs=2, position=50), Progress(step=20, epochs=1)):
+        assert "other leading rows" not in caplog.text
+        feed.view(progress.epochs, progress.position, lambda: None)
+        witness.check(progress, lambda: None)
+    feed.close()
+    assert ("the replay of epoch 2 differs" in caplog.text) != repeats

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -16,7 +17,7 @@ import ray.train
 import torch
 
 import raytrainer as rt
-from raytrainer._cluster import catalogs, ray_internals
+from raytrainer._cluster import catalogs, feeds, ray_internals
 from raytrainer._data import opening
 from raytrainer._data.formats.columnar import ParquetFile
 from raytrainer._driver import recovery
@@ -257,3 +258,13 @@ def test_a_pipeline_that_does_not_repeat_is_caught_on_resume(fit, steady_rows):
     ):
         run()
     assert run(allow_changes=["data"]).steps == 18
+
+
+def test_what_the_driver_raises_while_it_waits_for_data_is_not_blamed_on_the_pipeline():
+    def idle():
+        raise LookupError("the driver's own")
+
+    with pytest.raises(LookupError):
+        feeds.run_remotely([partial(time.sleep, 5)], idle)
+    with pytest.raises(rt.DataError, match="ZeroDivisionError"):
+        feeds.run_remotely([lambda: 1 / 0], lambda: None)

@@ -12,12 +12,13 @@ from raytrainer._cluster.member import Member
 from raytrainer._cluster.roster import WatchedTime
 from raytrainer._cluster.stall import StallWatch
 from raytrainer._driver import pacing
+from raytrainer._driver.saver import Saver
 from raytrainer._driver.snapshots import Seat, choose_keepers
 from raytrainer._driver.worker import Heartbeat
 from raytrainer._engine.group import Group, Rendezvous
-from raytrainer._errors import PeerLostError
+from raytrainer._errors import PeerLostError, WorkersLostError
 from support.plain import assert_same_run
-from support.pool import Fault
+from support.pool import Fault, PoolCrew
 from support.processes import free_port
 from support.tasks import Noisy, table
 
@@ -69,6 +70,33 @@ def test_a_lost_rank_0_is_made_up_for_from_memory(run, optimize):
         3,
         2,
     )
+
+
+def test_a_regrouping_is_followed_by_a_snapshot_since_parts_of_the_last_have_lost_their_second_copy(
+    run, monkeypatch
+):
+    monkeypatch.setattr(pacing, "_LEAST_SECONDS_APART", math.inf)
+    faults = [Fault(5, "drain", (0,)), Fault(20, "kill", (0,))]
+    drained, killed = run(workers=(1, 3), checkpoint_every=100, faults=faults).recoveries
+    assert killed.step > drained.step
+
+
+def test_a_run_whose_last_checkpoint_is_written_needs_its_workers_no_more(run, monkeypatch):
+    def watch(crew):
+        if crew.calls > calls_before_the_wait:
+            raise WorkersLostError("a worker died")
+
+    def save(saver, crew, *args, **kwargs):
+        nonlocal calls_before_the_wait
+        calls_before_the_wait = crew.calls
+        really_save(saver, crew, *args, **kwargs)
+
+    calls_before_the_wait, really_save = math.inf, Saver.save
+    monkeypatch.setattr(PoolCrew, "watch", watch)
+    monkeypatch.setattr(Saver, "save", save)
+    result = run(workers=2, checkpoint_every=100, validate_every=100, max_restarts=0)
+    assert (result.reason, result.recoveries) == ("completed", ())
+    assert "step-00000020" in result.checkpoint
 
 
 def test_without_snapshots_a_loss_goes_back_to_step_0_if_no_checkpoint_was_due(run):
@@ -129,7 +157,7 @@ def test_a_planned_resize_shows_callbacks_the_same_epochs(run):
 
 def test_a_rendezvous_that_was_called_off_is_not_waited_for():
     with pytest.raises(PeerLostError, match="refused"):
-        Group.connect(Rendezvous("127.0.0.1", free_port(), 1, 0, 2), "127.0.0.1", torch.device("cpu"))
+        Group(0, 2).connect(Rendezvous("127.0.0.1", free_port(), 1, 0, 2), "127.0.0.1", torch.device("cpu"))
 
 
 def stalled(seconds, *waits):

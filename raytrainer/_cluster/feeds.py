@@ -36,19 +36,8 @@ class RayBlock:
         return self.ref.hex()
 
     def load(self) -> pa.Table:
-        try:
-            with _blaming_the_pipeline():
-                block = ray.get(self.ref)
-        except RayActorError:
-            raise DataError(
-                "The process that reads the data keeps dying. If it ran out of memory, lower Plan.shuffle_window. "
-                "The same command goes on from the last checkpoint."
-            ) from None
-        except ObjectLostError as error:
-            raise DataError(
-                f"A block of the data was lost, and Ray can't rebuild it ({type(error).__name__}). "
-                "Run the same command again to go on from the last checkpoint."
-            ) from None
+        with _blaming_the_pipeline():
+            block = ray.get(self.ref)
         if isinstance(block, pa.Table):
             return block
         from ray.data.block import BlockAccessor
@@ -125,6 +114,7 @@ def run_remotely(calls: Sequence[Callable[[], T]], idle: Callable[[], None], at_
     refs: list[Any] = []
     abandoned = threading.Event()
 
+    @_blaming_the_pipeline()  # not `idle`: what that raises is the driver's own
     def run() -> list[T]:
         running: list[Any] = []
         for call in calls:
@@ -138,8 +128,7 @@ def run_remotely(calls: Sequence[Callable[[], T]], idle: Callable[[], None], at_
         return ray.get(refs)
 
     try:
-        with _blaming_the_pipeline():
-            return _await(in_background(run), idle)
+        return _await(in_background(run), idle)
     finally:
         abandoned.set()
 
@@ -160,10 +149,8 @@ def _blaming_the_pipeline() -> Iterator[None]:
     try:
         yield
     except RayTaskError as error:  # first: it also passes for its cause, but prints Ray's traceback
-        if isinstance(error.cause, ObjectLostError):
-            raise error.cause from None
         raise _as_data_error(error) from None
-    except (Error, WorkersLostError, ObjectLostError, RayActorError):
+    except (Error, WorkersLostError):
         raise
     except Exception as error:
         raise _as_data_error(error) from None
@@ -173,6 +160,16 @@ def _as_data_error(error: Exception) -> DataError:
     cause = getattr(error, "cause", None)
     if isinstance(cause, DataError):
         return DataError(*cause.args)
+    if lost := next((each for each in (cause, error) if isinstance(each, ObjectLostError)), None):
+        return DataError(
+            f"A block of the data was lost, and Ray can't rebuild it ({type(lost).__name__}). "
+            "Run the same command again to go on from the last checkpoint."
+        )
+    if isinstance(error, RayActorError) and not isinstance(error, RayTaskError):
+        return DataError(
+            "A process that reads the data keeps dying. If it ran out of memory, lower Plan.shuffle_window. "
+            "The same command goes on from the last checkpoint."
+        )
     text = (
         re.sub(r"\x1b\[\d+m", "", str(error)) if isinstance(error, RayTaskError) else users_traceback(error)
     )

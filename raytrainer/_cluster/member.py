@@ -24,6 +24,8 @@ class Member:
     refusal: str | None = None
     """Why it is kept out."""
     leaving: bool = False
+    surplus: bool = False
+    """Whether it leaves because a lazy data set needs its CPU."""
     gone: bool = False
     heartbeat: Any = None
     asked_at: float = 0.0

@@ -51,7 +51,7 @@ class Roster:
         """The rows in use, which a newcomer fetches before it joins."""
         self._recipe, self._placement, self._cluster = recipe, recipe.placement, cluster
         self._warn, self._own_node = warn, ray.get_runtime_context().get_node_id()
-        self._drains_checked = 0.0
+        self._drains_checked, self._draining = 0.0, set[str]()
         self._failed_starts = 0
         self._demand = Demand()
         self._wanted = self._placement.wanted(self._cpus())
@@ -79,9 +79,7 @@ class Roster:
             self._failed_starts += member.starting is not None
             member.kill()
         self._check_nodes()
-        for member in self._surplus():
-            lost[member] = f"{member} was ended, to leave the lazy data set a CPU on the smaller cluster"
-            member.kill()
+        lost |= self._shed_surplus()
         self._recruit()
         return lost
 
@@ -159,7 +157,10 @@ class Roster:
                 raise MemberLostError(f"{member} sent no heartbeat for {limit:g} s")
 
     def _cpus(self) -> float:
-        return ray.cluster_resources().get("CPU", 0) if self._placement.spares_cpu else 0
+        nodes = ray.nodes() if self._placement.spares_cpu else []
+        return sum(
+            n["Resources"].get("CPU", 0) for n in nodes if n["Alive"] and n["NodeID"] not in self._draining
+        )
 
     def _want_more(self) -> None:
         cpus = self._cpus()
@@ -170,17 +171,24 @@ class Roster:
         elif shortfall and not self._demand and len(self.available) == self._wanted:
             self._demand.add(shortfall)
 
-    def _surplus(self) -> list[Member]:
-        """The youngest. They can't be asked to leave between steps: the step is waiting for data."""
-        return [member for member in self.members if not member.leaving and not member.gone][self._wanted :]
+    def _shed_surplus(self) -> dict[Member, str]:
+        """The youngest. On a notice they leave between steps. After a loss they can't: the step waits for data."""
+        for member in [each for each in self.members if not each.leaving and not each.gone][self._wanted :]:
+            member.leaving = member.surplus = True
+        ended = [
+            member for member in self.members if member.surplus and not member.gone and not self._draining
+        ]
+        for member in ended:
+            member.kill()
+        return {m: f"{m} was ended, to leave the lazy data set a CPU on the smaller cluster" for m in ended}
 
     def _check_nodes(self) -> None:
         if self.time.now - self._drains_checked >= _DRAIN_CHECK_SECONDS:
-            self._drains_checked, draining = self.time.now, ray_internals.draining_nodes()
+            self._drains_checked, self._draining = self.time.now, ray_internals.draining_nodes()
             self._want_more()
             for member in self.members:
-                member.leaving |= member.place is not None and member.place.node in draining
-            if self._own_node in draining:
+                member.leaving |= member.place is not None and member.place.node in self._draining
+            if self._own_node in self._draining:
                 self._warn("a notice to the driver's node")
 
     def _shortage(self) -> str:

@@ -86,6 +86,9 @@ class Feed(Protocol):
     def witness(self, position: int, idle: Callable[[], None]) -> str | None:
         """For data that may not repeat itself: a digest of the rows just before a position in the last view."""
 
+    def begins_alike(self, idle: Callable[[], None]) -> bool:
+        """Whether the last view, which starts an epoch, has the leading rows of the fingerprint."""
+
     def close(self) -> None: ...
 
 
@@ -110,6 +113,9 @@ class IndexedFeed:
 
     def witness(self, position: int, idle: Callable[[], None]) -> None:
         return None
+
+    def begins_alike(self, idle: Callable[[], None]) -> bool:
+        return True
 
     def close(self) -> None:
         pass

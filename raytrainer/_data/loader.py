@@ -5,6 +5,7 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -67,6 +68,13 @@ class Loader:
         for block in view.blocks[:1] if view.passing else view.blocks:
             if self._held_bytes < HELD_BYTES // 2:
                 self._load(block, view).chunks[0].batch.take([0])  # Arrow's first call imports for seconds
+
+    def warm_soon(self, view: View) -> None:
+        def warm() -> None:
+            with suppress(Exception):  # whoever needs that block meets it again
+                self.warm(view)
+
+        on_a_spare_thread(warm)
 
     def _gathers(self, view: View, spans: Iterator[range]) -> Iterator[list[Columns]]:
         starts = np.cumsum([view.first_row, *(block.rows for block in view.blocks)])

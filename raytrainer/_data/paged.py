@@ -66,6 +66,9 @@ class PagedFeed:
     def witness(self, position: int, idle: Callable[[], None]) -> None:
         return None
 
+    def begins_alike(self, idle: Callable[[], None]) -> bool:
+        return True
+
     def close(self) -> None:
         self._pages = {}
 

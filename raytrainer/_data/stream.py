@@ -54,6 +54,11 @@ class _Pass:
                 raise self._error
             idle()
 
+    def leading(self, rows: int, idle: Callable[[], None]) -> tuple[Block, ...]:
+        self.wait_for(rows, 0, idle)
+        with self.changed:
+            return _holding(range(rows), self.blocks, self.first_row)[0]
+
     def forget_before(self, row: int) -> None:
         while self.blocks and self.first_row + self.blocks[0].rows <= row:
             self.first_row += self.blocks.popleft().rows
@@ -101,18 +106,13 @@ class StreamedFeed:
     def head(self, idle: Callable[[], None]) -> View:
         if self._head is None:
             assert self._unclaimed, "the head is read before the first epoch"
-            first, wanted = self._unclaimed, max(_LEADING_ROWS, self._plan.batch_size)
-            first.wait_for(wanted, 0, idle)
-            with first.changed:
-                blocks, rows = [], 0
-                for block in first.blocks:
-                    if rows < wanted:
-                        blocks.append(block)
-                        rows += block.rows
+            first = self._unclaimed
+            blocks = first.leading(max(_LEADING_ROWS, self._plan.batch_size), idle)
+            rows = sum(block.rows for block in blocks)
             check_not_empty(rows, "training", self._plan)
             self._known_by, row_bytes = self._describe(blocks, 0, _LEADING_ROWS, idle)
             self._head, self.window = (
-                View(Order(rows), tuple(blocks), rows),
+                View(Order(rows), blocks, rows),
                 window_for(self._plan, row_bytes),
             )
             first.wait_for(0, self._ahead, idle)
@@ -129,6 +129,11 @@ class StreamedFeed:
         start = max(0, position - _WITNESS_ROWS)
         found, _ = self._describe(blocks, start - first_row, position - start, idle)
         return xxhash.xxh3_64_hexdigest(json.dumps(found).encode())
+
+    def begins_alike(self, idle: Callable[[], None]) -> bool:
+        assert self._current, "there has been no view"
+        blocks = self._current.leading(max(_LEADING_ROWS, self._plan.batch_size), idle)
+        return self._describe(blocks, 0, _LEADING_ROWS, idle)[0] == self._known_by
 
     def view(self, epoch: int, position: int, idle: Callable[[], None]) -> View:
         self.head(idle)

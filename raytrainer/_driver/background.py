@@ -14,7 +14,7 @@ def in_background(work: Callable[[], T]) -> Future[T]:
     def run() -> None:
         try:
             future.set_result(work())
-        except Exception as error:
+        except BaseException as error:  # Ray raises SystemExit in whoever waits while it shuts down
             future.set_exception(error)
 
     threading.Thread(target=run, name="raytrainer-background", daemon=True).start()

@@ -32,6 +32,9 @@ class SnapshotPacer:
     def is_due(self) -> bool:
         return self._seconds_to_go <= 0
 
+    def hurry(self) -> None:
+        self._seconds_to_go = 0
+
     def charge(self, seconds: float) -> None:
         """A snapshot has just held training up for this long."""
         cost, self._last_cost = min(seconds, self._last_cost), seconds

@@ -119,6 +119,7 @@ class Regrouper:
         if not session.cluster.snapshots:
             self._keep(None)
         if self._disruption and workers_before:
+            self._pacer.hurry()  # some part of the state now has only one copy
             self._report(self._disruption)
         self._disruption = None
 

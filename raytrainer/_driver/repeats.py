@@ -30,7 +30,21 @@ class Witness:
 
     def check(self, progress: Progress, idle: Callable[[], None]) -> None:
         """It has work to do only after a resume or a rollback, which bring a `Progress` of their own."""
-        if progress is self._noted or not progress.witness:
+        if progress is not self._noted:
+            replays = self._noted is not None and self._noted.step > progress.step
+            if progress.position:
+                self._check_the_rows_before(progress, idle)
+            elif replays and not self._feed.begins_alike(idle):
+                log.warning(
+                    "The training data gave other leading rows when it ran again, so the replay of epoch %d differs "
+                    "from the steps that were lost. %s",
+                    progress.epochs + 1,
+                    SEED_IT,
+                )
+            self._noted = progress
+
+    def _check_the_rows_before(self, progress: Progress, idle: Callable[[], None]) -> None:
+        if not progress.witness:
             return
         *place, digest = progress.witness
         if place != [progress.epochs, progress.position] or self._feed.witness(progress.position, idle) in (

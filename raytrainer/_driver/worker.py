@@ -160,7 +160,7 @@ class Worker:
         mine = (parts[index] for parts, shares in self._layouts(span) for index in shares[group.rank])
         watching = profiling(engine.task, self._device) if span.profile and group.rank == 0 else nullcontext()
         if group.size > 1:
-            in_background(lambda: self.warm(span.view))
+            self._loaders[_TRAIN].warm_soon(span.view)
         self._stopwatch.restart()
         with self._reading(_TRAIN, span.view, mine) as loaded, watching as profile:
             for step, (parts, shares) in enumerate(self._layouts(span), span.step):
@@ -232,7 +232,8 @@ class Worker:
         self.leave()
         self._reports.clear()
         self._name = f"The worker of rank {at.rank}"
-        self._group = Group.connect(at, self._address, self._device)
+        self._group = Group(at.rank, at.size)
+        self._group.connect(at, self._address, self._device)
 
     def _build_task(self) -> Task:
         self._doing, self._replica = "building the task", None

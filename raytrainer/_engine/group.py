@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
@@ -50,9 +51,10 @@ class Group:
     take short cuts: `Links` for small messages, and a `Board` for each step's tensors.
     """
 
-    def __init__(self, rank: int = 0, size: int = 1, waiter: Waiter | None = None, nccl: Any = None) -> None:
+    def __init__(self, rank: int = 0, size: int = 1, nccl: Any = None) -> None:
         self.rank, self.size = rank, size
-        self._waiter, self._gloo, self._nccl = waiter, waiter and waiter.gloo, nccl
+        self._waiter, self._nccl = Waiter(), nccl
+        self._gloo: Any = None
         self._links: Links | None = None
         self._recent_frames = deque([512], maxlen=_RECENT_SHARES)
         self._closed = False
@@ -61,17 +63,19 @@ class Group:
         self.weight_board: Board | None = None
         """Two, since a quick worker posts the next gradients while a slow one still reads the weights."""
 
-    @classmethod
-    def connect(cls, at: Rendezvous, address: str, device: torch.device) -> Self:
-        if at.size == 1:
-            return cls()
+    def connect(self, at: Rendezvous, address: str, device: torch.device) -> None:
+        """Apart from the constructor, so that `close` can end it."""
+        if self.size == 1:
+            return
         try:
             store = backends.connect_store(at.host, at.port, f"generation-{at.generation}")
-            waiter = Waiter(backends.connect_gloo(store, at.rank, at.size, address))
-            nccl = backends.connect_nccl(store, at.rank, at.size) if device.type == "cuda" else None
+            self._gloo = self._waiter.start(
+                partial(backends.connect_gloo, store, self.rank, self.size, address)
+            )
+            self._nccl = backends.connect_nccl(store, self.rank, self.size) if device.type == "cuda" else None
         except (OSError, RuntimeError) as error:
             raise PeerLostError(f"could not connect to the other workers: {error}") from None
-        return cls(at.rank, at.size, waiter, nccl)
+        self.check_open()
 
     def share_memory(self, address: str) -> None:
         """If all workers are on one machine."""
@@ -92,9 +96,9 @@ class Group:
         self._closed = True
         if self._links:
             self._links.close()
-        if self._waiter:
+        if self._gloo is not None:
             backends.break_gloo(self._gloo, self.peers)
-            self._waiter.abandon(_CLOSED)
+        self._waiter.abandon(_CLOSED)
         if self._nccl is not None:  # second: the step that this wakes must find nobody to agree with
             self._nccl.abort()
 
@@ -117,11 +121,11 @@ class Group:
         )
 
     def wait(self, works: Sequence[Work]) -> None:
-        with self._waiting():
+        with self.awaiting_peers():
             for handle in (work.handle for work in works if work.on_gpu):
                 _guarded(handle.wait)  # it holds up this thread's stream, not the host
                 self.arrivals += 1
-            for _ in self._waiter.arrivals([w.handle for w in works if not w.on_gpu]) if self._waiter else ():
+            for _ in self._waiter.arrivals([w.handle for w in works if not w.on_gpu]):
                 self.arrivals += 1
 
     def swap(self, outgoing: Iterable[Letter], incoming: Iterable[Letter]) -> None:
@@ -153,7 +157,7 @@ class Group:
         frames = [memoryview(bytearray(width)) for _ in range(self.size)]
         frames[self.rank][: len(message)] = message[:width]
         if self._links and width <= LARGEST_FRAME:
-            with self._waiting():
+            with self.awaiting_peers():
                 self._links.gather(frames)
                 self.arrivals += 1
             return frames
@@ -166,8 +170,8 @@ class Group:
         return frames
 
     @contextmanager
-    def _waiting(self) -> Iterator[None]:
-        self.waiting = True
+    def awaiting_peers(self) -> Iterator[None]:
+        self.waiting = self.size > 1
         try:
             yield
         finally:

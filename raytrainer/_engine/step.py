@@ -194,7 +194,8 @@ class Step:
         engine, names = self._engine, list(exchange.parameters)
         norms, changes = [_norm(gradient) for gradient in gradients.values()], engine.buffers.changes()
         terms = [value for micro_batch in scalars.values() for value in micro_batch.values()]
-        floats = iter(losses.to_floats([*norms, *changes.values(), *terms]))
+        with engine.group.awaiting_peers():  # NCCL's messages hold the host up only here
+            floats = iter(losses.to_floats([*norms, *changes.values(), *terms]))
         notes = engine.group.share(
             {
                 "norms": [next(floats) for _ in norms],

@@ -267,3 +267,23 @@ def test_streaming_data_outlives_the_node_that_reads_it(nodes, play, tmp_path, m
                 noting_its_process, batch_format="pyarrow", batch_size=None
             )
         play(script, train=train, workers=(1, 2))
+
+
+def test_a_notice_costs_no_step_where_a_worker_must_also_make_room_for_a_lazy_data_set(nodes, play):
+    nodes.add(cpus=2), nodes.add(cpus=2)
+
+    def script(run):
+        yield lambda event: len(run.workers) == 3
+        yield run.steps(3)
+        homes = list(map(nodes.holding, run.workers))
+        min(homes, key=homes.count).process.terminate()  # the node with the spare CPU
+        yield run.size(1)
+        yield run.steps(3)
+
+    with runtime.connected(rt.Cluster()):
+        train = ray.data.from_arrow(TRAIN).map_batches(
+            lambda rows: rows, batch_format="pyarrow", batch_size=None
+        )
+        recoveries = play(script, train=train, workers=(1, 4), max_restarts=0)
+    assert "was given notice" in recoveries[-1].cause
+    assert {recovery.steps_replayed for recovery in recoveries} == {0}
