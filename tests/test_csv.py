@@ -119,6 +119,12 @@ def test_what_the_file_itself_settles_needs_no_option(read, content, expected):
             {"decimal": ","},
             {"a": [1, 1234], "b": ["x", "y"]},
         ),
+        (
+            "a\tb\n1.250\tx\n980\ty\n",
+            "line 2: 'a' has '1.250'",
+            {"decimal": ","},
+            {"a": [1250, 980], "b": ["x", "y"]},
+        ),
         ('a,b\n"1,234",x\n', "line 2: 'a' has '1,234'", {"decimal": "."}, {"a": [1234], "b": ["x"]}),
         ("a\n1\n2\nunknown\n", "line 4: 'a' has 'unknown'", {"missing": ["unknown"]}, {"a": [1, 2, None]}),
         ("a\n01\n02\nB3\n", "line 4: 'a' has 'B3'", {"types": {"a": "string"}}, {"a": ["01", "02", "B3"]}),
@@ -213,6 +219,9 @@ def test_other_splits_are_read_as_the_training_data_was(fit, tmp_path):
 def test_each_guess_is_said_aloud(read, caplog):
     read('text,label\n"he said,1\nfoo,0\nsize 5",0\n')
     assert "At line 2 of" in caplog.text
+    for delimiter, doubtful in {",": False, "\t": True}.items():
+        assert read(f"a{delimiter}b\n1.250{delimiter}x\n")["a"].to_pylist() == [1.25]
+        assert ("Taking the point for a decimal mark" in caplog.text) == doubtful
     read(("Sales\n" + CLEAN + "4,Total,1234.25,true\n").encode("cp1252"))
     assert all(said in caplog.text for said in ("passing over 'Sales'", "Windows-1252", "looks like a total"))
 

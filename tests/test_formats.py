@@ -46,12 +46,36 @@ def test_a_file_that_is_cut_short_is_named(tmp_path, extension):
         rt.Files(tmp_path).read()
 
 
+@pytest.mark.parametrize("extension", ["csv", "jsonl", "txt"])
+def test_what_a_failed_copy_or_an_unpacking_left_behind_is_named(tmp_path, caplog, extension):
+    WRITERS[extension](FLAT, file := tmp_path / f"a.{extension}")
+    (tmp_path / f"b.{extension}").touch()
+    assert len(rt.Files(tmp_path).read()) == len(FLAT)
+    assert f"b.{extension} has no bytes" in caplog.text
+    (packed := tmp_path / f"a.{extension}.gz").touch()
+    with pytest.raises(rt.DataError, match=r"\.gz has no bytes, so it was cut short"):
+        rt.Files(tmp_path).read()
+    packed.write_bytes(gzip.compress(file.read_bytes()))
+    assert len(rt.Files(tmp_path).read()) == 2 * len(FLAT)
+    assert f"{packed} and its unpacked twin" in caplog.text
+
+
+def test_numbered_classes_that_sort_otherwise_as_text_are_pointed_out(tmp_path, caplog):
+    for name in ("1", "2", "10"):
+        assert "as text" not in caplog.text
+        (tmp_path / name).mkdir()
+        Image.new("RGB", (1, 1)).save(tmp_path / name / "a.png")
+        rt.Files(tmp_path).read()
+    assert "as text: ['1', '10', '2']" in caplog.text
+
+
 def test_hive_folders_become_columns(tmp_path):
     rows = pa.table({"n": [1, 2, 3], "year": [2023, 2024, None], "place": ["a/b c", "7", "x"]})
     pq.write_to_dataset(rows, tmp_path, ["year", "place"])
     assert rt.Files(tmp_path).read().equals(rows)
     chosen = rt.Files(f"{tmp_path}/year=2024*/*", columns=["year"], types={"year": "string"})
     assert chosen.read().to_pydict() == {"year": ["2024"]}
+    assert rt.Files(f"{tmp_path}/year=202[34]").read().equals(rows[:2])
 
 
 def test_json_types_follow_from_all_lines_and_a_change_is_placed(tmp_path):

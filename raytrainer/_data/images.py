@@ -1,6 +1,7 @@
 """Folders of images, one for each class."""
 
 import io
+import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -18,6 +19,8 @@ from raytrainer._data.options import Options
 from raytrainer._data.precedent import Precedent
 from raytrainer._errors import DataError
 
+log = logging.getLogger(__name__)
+
 _COLUMNS = ("image", "label", "path")
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 _THREADS = 8  # a store's latency needs them, and Pillow decodes without the GIL
@@ -27,7 +30,7 @@ class ImageCatalog(RowCatalog):
     def __init__(self, entries: Sequence[Entry], options: Options, classes: Sequence[str] = ()) -> None:
         folders = [entry.relative.partition("/")[0] if "/" in entry.relative else None for entry in entries]
         self._entries, self._options, self._labels = entries, options, None
-        classes = list(options.classes or classes or sorted(set(filter(None, folders))))
+        classes = list(options.classes or classes or _by_name(set(filter(None, folders))))
         self.precedent = Precedent(classes)
         if any(folders):
             labels = {name: label for label, name in enumerate(classes)}
@@ -87,3 +90,13 @@ class ImageCatalog(RowCatalog):
         except (Image.DecompressionBombError, OSError, SyntaxError, ValueError) as error:
             cause = "it is no image" if isinstance(error, Image.UnidentifiedImageError) else error
             raise DataError(f"Can't read {entry}: {cause}. Replace the file, or remove it.") from None
+
+
+def _by_name(folders: set[str]) -> list[str]:
+    classes = sorted(folders)
+    if all(map(str.isdecimal, classes)) and classes != sorted(classes, key=int):
+        log.warning(
+            "Labels follow the folders' names as text: %s. rt.Files(classes=...) states another order.",
+            classes[:12],
+        )
+    return classes

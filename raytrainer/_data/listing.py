@@ -31,6 +31,7 @@ _FORMATS = {extension: name for name, all_ in _EXTENSIONS.items() for extension 
 _OFTEN_NOTES = ("txt", "text", "json")
 _MAGIC: dict[bytes, Format] = {b"PAR1": "parquet", b"ARRO": "arrow"}
 _COMPRESSIONS = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_COMPRESSED = re.compile(r"\.(gz|gzip|zst)$", re.IGNORECASE)
 _STRAY = re.compile(
     r"(^|/)(\.|~\$|__MACOSX/)|(^|/)(readme|license|thumbs\.db|desktop\.ini)(\.(md|txt|rst))?$", re.IGNORECASE
 )
@@ -51,7 +52,7 @@ class Entry:
 
     @property
     def extension(self) -> str:
-        name = re.sub(r"\.(gz|gzip|zst)$", "", self.location.name.lower())
+        name = _COMPRESSED.sub("", self.location.name).lower()
         return name.rpartition(".")[2] if "." in name else ""
 
     @property
@@ -97,7 +98,22 @@ def list_files(options: Options) -> tuple[Format, list[Entry]]:
         raise DataError(
             f"The paths mix formats: {_examples(found)}. Give all files of a data set one format."
         )
-    return next(iter(found.items()), ("parquet", []))
+    kind, entries = next(iter(found.items()), ("parquet", []))
+    _look_for_mishaps(entries)
+    return kind, entries
+
+
+def _look_for_mishaps(entries: list[Entry]) -> None:
+    """What a failed copy or an unpacking leaves behind. Spark writes files of no bytes on purpose."""
+    empty, places = [entry for entry in entries if not entry.size], set(map(str, entries))
+    if cut := [entry for entry in empty if _COMPRESSED.search(entry.relative)]:
+        raise DataError(f"{cut[0]} has no bytes, so it was cut short. Replace the file, or remove it.")
+    if empty:
+        log.warning("%s has no bytes. If it should have rows, replace it.", empty[0])
+    if twins := sorted(p for p in places if _COMPRESSED.search(p) and _COMPRESSED.sub("", p) in places):
+        log.warning(
+            "Reading both %s and its unpacked twin. If their rows are the same, remove one.", twins[0]
+        )
 
 
 def _list(place: Location, stated: Format | None) -> tuple[Format, list[Entry]]:

@@ -117,12 +117,10 @@ class Driver:
         if not self._progress.concluded or self._saver.saved_step is None:
             self._progress.concluded = True
             self._save()
-        earlier = self._saver.kept
         try:
             self._saver.settle(self._crew.watch)
         except WorkersLostError:  # if their parts are written, nothing is left to regroup for
-            self._saver.salvage(patience=0)
-            if self._saver.kept == earlier:
+            if not self._saver.salvage(patience=0):
                 raise
 
     def _save_and_stop(self) -> None:

@@ -110,9 +110,9 @@ class Saver:
             idle()
             self.poll()
 
-    def salvage(self, patience: float) -> None:
-        """After a failure: finish the save if all its parts get written in time, and else forget it."""
-        deadline = time.monotonic() + patience
+    def salvage(self, patience: float) -> bool:
+        """After a failure: finish the save if all its parts get written in time. False if none was finished."""
+        deadline, earlier = time.monotonic() + patience, self.kept
 
         def give_up_when_late() -> None:
             if self._pending and self._pending.commit is None and time.monotonic() >= deadline:
@@ -120,6 +120,7 @@ class Saver:
 
         with suppress(WorkersLostError):
             self.settle(give_up_when_late)
+        return self.kept != earlier
 
     def _commit(self, pending: _Pending, receipts: list[Receipt]) -> None:
         self._store.check_claim()

@@ -64,7 +64,7 @@ class Group:
         """Two, since a quick worker posts the next gradients while a slow one still reads the weights."""
 
     def connect(self, at: Rendezvous, address: str, device: torch.device) -> None:
-        """Apart from the constructor, so that `close` can end it."""
+        """Apart from the constructor, so that `close` can end the wait for gloo's peers."""
         if self.size == 1:
             return
         try:

@@ -1,5 +1,6 @@
 """Decides how each column of some CSV files is read. What can be read in two ways is refused."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from raytrainer._data.listing import Entry
 from raytrainer._data.options import Options
 from raytrainer._data.precedent import Precedent
 from raytrainer._errors import DataError
+
+log = logging.getLogger(__name__)
 
 
 class Cells(NamedTuple):
@@ -88,15 +91,26 @@ def _decimal_marks(numeric: Sequence[Cells], stated: str | None) -> dict[tuple[E
                 cause = f", but the file's decimal mark is {own!r}. Mend it, or state rt.Files(decimal=..., types=...)."
                 raise cells.refusal(example, cause)
             by_delimiter.setdefault(cells.layout.delimiter, set()).add(mark)
-    marks = {}
+    marks, guesses = {}, []
     for cells in numeric:
         others, examples = by_delimiter.get(cells.layout.delimiter, set()), cells.tally.examples
         known = stated or proved.get(cells.entry) or (min(others) if len(others) == 1 else None)
         doubts = [examples[look] for look in ("either ,", "either .") if look in examples]
-        if not known and doubts and ("either ," in examples or cells.layout.delimiter == ";" or others):
+        if not known and doubts:
             cause = ", which may have a decimal mark or group thousands. State rt.Files(decimal='.') or (decimal=',')."
-            raise cells.refusal(doubts[0], cause)
+            doubt, delimiter = cells.refusal(doubts[0], cause), cells.layout.delimiter
+            # Who writes three decimals writes them for whole numbers too.
+            if (
+                "either ," in examples
+                or others
+                or delimiter == ";"
+                or (delimiter != "," and "whole" in examples)
+            ):
+                raise doubt
+            guesses += [doubt] * (delimiter != ",")
         marks[cells.entry, cells.name] = known or "."
+    if guesses:
+        log.warning("Taking the point for a decimal mark. %s", guesses[0])
     return marks
 
 
