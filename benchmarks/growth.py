@@ -8,7 +8,7 @@ import raytrainer as rt
 PAIRS: list[dict[str, Contender]] = [
     {
         "0.1M MLP, early": {"work": "0.1M MLP"},
-        "0.1M MLP, late": {"work": "0.1M MLP", "head_start": 20_000},
+        "0.1M MLP, late": {"work": "0.1M MLP", "head_start": 45_000},
     },
     {work: {"work": work} for work in ("2.4M in 12 tensors", "24M in 12 tensors")},
     {work: {"work": work} for work in ("50 small tensors", "500 small tensors")},
