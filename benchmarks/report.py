@@ -35,7 +35,8 @@ class Report:
 
 def _cell(value: Any) -> str:
     if isinstance(value, Mapping):
-        return f"{_cell(value['median'])} ({_cell(value['least'])}-{_cell(value['most'])})"
+        dash = " to " if value["least"] < 0 else "-"
+        return f"{_cell(value['median'])} ({_cell(value['least'])}{dash}{_cell(value['most'])})"
     if isinstance(value, float):
-        return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+        return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"
     return "" if value is None else str(value)
