@@ -66,8 +66,9 @@ def evaluate(
     with ExitStack() as stack:
         if cluster.workers == 0:
             stack.enter_context(borrowed_process(device := choose_device(cluster.device)))
-            crew = LocalCrew(Scorer(make_task, plan, device, trained), str(device))
+            crew = LocalCrew(scorer := Scorer(make_task, plan, device, trained), str(device))
             feed = _open_here(source, "evaluation", stack, plan, cluster)
+            stack.callback(scorer.close_loaders)
         else:
             import ray
 

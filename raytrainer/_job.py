@@ -75,7 +75,7 @@ class Job:
         session = Session(self.plan, self.cluster, self.run, store, self.callbacks, reporters, fetch)
         with session.signals.handled():
             try:
-                with store.probing(), ExitStack() as stack:
+                with session.signals.unmasking(), store.probing(), ExitStack() as stack:
                     session.check_early()
                     in_process = self.cluster.workers == 0
                     parts = (
@@ -99,12 +99,13 @@ class Job:
     def _start_here(self, stack: ExitStack, session: Session) -> Parts:
         device = choose_device(self.cluster.device)
         stack.enter_context(borrowed_process(device))
-        crew = LocalCrew(
-            Worker(self.make_task, self.plan, device, sharded=self.cluster.optimize == "sharded"), str(device)
-        )
+        worker = Worker(self.make_task, self.plan, device, sharded=self.cluster.optimize == "sharded")
+        crew = LocalCrew(worker, str(device))
         on_ray = any(isinstance(source, RayDataset) for source in [self.train, *self.valid.values()])
         site = self._connect(stack, session) if on_ray else LocalSite(stack, self.plan)
-        return crew, *self._open_feeds(site, crew.watch)
+        feeds = self._open_feeds(site, crew.watch)
+        stack.callback(worker.close_loaders)
+        return crew, *feeds
 
     def _start_on_ray(self, stack: ExitStack, session: Session, make_crew: "MakeCrew | None") -> Parts:
         from raytrainer._cluster.recipe import Recipe, pickle_task

@@ -23,6 +23,7 @@ from raytrainer._data.loader import Loader
 from raytrainer._data.order import Order
 from raytrainer._engine.batches import move
 from support.plain import assert_matches_plain, plain_loop
+from support.processes import wait_until
 from support.tasks import Mlp, table
 
 VARIED = pa.table(
@@ -185,3 +186,21 @@ def test_rows_from_several_blocks_and_chunks_convert_as_they_would_alone(monkeyp
         assert repr(found) == repr(
             {name: to_numpy(rows[name].combine_chunks()) for name in rows.column_names}
         )
+
+
+def test_a_closing_loader_sees_its_fetch_out_and_begins_no_other():
+    class Slow(LocalBlock):
+        def load(self):
+            seen.append("fetching")
+            wait_until(lambda: loader._closed, "the close")
+            seen.append("fetched")
+            return super().load()
+
+    seen, loader = [], Loader()
+    view = View(Order(4), tuple(Slow(pa.table({"n": [n, n]})) for n in range(2)), 4)
+    loader.warm_soon(view)
+    wait_until(lambda: seen, "the first fetch")
+    loader.close()
+    assert seen == ["fetching", "fetched"]
+    with pytest.raises(RuntimeError, match="closed"):
+        next(loader.read(view, [range(4)], lambda: None))

@@ -1,9 +1,11 @@
 """The same results through real Ray: actors, Ray Data, and a cluster with no CPU to spare."""
 
 import os
+import signal
 import sys
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -268,3 +270,56 @@ def test_what_the_driver_raises_while_it_waits_for_data_is_not_blamed_on_the_pip
         feeds.run_remotely([partial(time.sleep, 5)], idle)
     with pytest.raises(rt.DataError, match="ZeroDivisionError"):
         feeds.run_remotely([lambda: 1 / 0], lambda: None)
+
+
+@pytest.mark.parametrize("moment", ["a remote call", "the pipeline's start", "the first block"])
+def test_a_wait_that_is_given_up_leaves_no_thread_inside_ray(tmp_path, moment):
+    """It would write to freed memory once Ray has shut down."""
+
+    def endless(*_):
+        (tmp_path / "running").touch()
+        wait_until((tmp_path / "over").exists, "the test to end")
+
+    def idle():
+        if moment == "the pipeline's start" or (tmp_path / "running").exists():
+            raise LookupError
+
+    def is_inside_ray(frame):
+        return any("/ray/" in each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
+
+    wait = partial(feeds.run_remotely, [endless])
+    if moment != "a remote call":
+        wait = partial(feeds.blocks_of, ray.data.range(1).map_batches(endless))
+    with pytest.raises(LookupError):
+        wait(idle)
+    try:
+        assert not any(thread.name.startswith("StreamingExecutor") for thread in threading.enumerate())
+        ours = [thread.ident for thread in threading.enumerate() if thread.name.startswith("raytrainer")]
+        wait_until(
+            lambda: (
+                not any(is_inside_ray(frame) for id, frame in sys._current_frames().items() if id in ours)
+            ),
+            "our threads to return",
+            seconds=10,
+        )
+    finally:
+        (tmp_path / "over").touch()
+
+
+def test_a_signal_during_a_wait_inside_ray_is_an_interruption(fit, tmp_path):
+    class Slow(torch.utils.data.Dataset):
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, index):
+            (tmp_path / "signalled").touch(exist_ok=False)
+            os.kill(driver, signal.SIGINT)
+            wait_until((tmp_path / "over").exists, "the test to end")
+            raise LookupError
+
+    driver = os.getpid()
+    try:
+        with pytest.raises(rt.Interrupted, match="by SIGINT at step 0"):
+            fit(Mlp, Slow(), workers=1)
+    finally:
+        (tmp_path / "over").touch()

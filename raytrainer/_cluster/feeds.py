@@ -25,6 +25,8 @@ from raytrainer._settings import Plan
 
 T = TypeVar("T")
 
+_TICK_SECONDS, _PATIENCE_SECONDS = 0.05, 20
+
 
 @dataclass(frozen=True)
 class RayBlock:
@@ -88,10 +90,14 @@ class _Execution:
         self._dataset = in_order(dataset)
         self._stop: Callable[[], None] = lambda: None
         self._cancelled = False
+        self._starting = threading.Lock()
 
     def __iter__(self) -> Iterator[Block]:
         with _blaming_the_pipeline():
-            bundles, self._stop = ray_internals.execute(self._dataset)
+            with self._starting:
+                if self._cancelled:
+                    return None
+                bundles, self._stop = ray_internals.execute(self._dataset, _PATIENCE_SECONDS)
             if self._cancelled:
                 return self._stop()
             for bundle in bundles:
@@ -99,7 +105,10 @@ class _Execution:
                     yield RayBlock(ref, metadata.num_rows)
 
     def cancel(self) -> None:
+        """It waits for a start under way: a thread that is inside Ray when that shuts down corrupts the heap."""
         self._cancelled = True
+        if self._starting.acquire(timeout=_PATIENCE_SECONDS):
+            self._starting.release()
         self._stop()
 
 
@@ -112,25 +121,17 @@ def _describe_remotely(
 def run_remotely(calls: Sequence[Callable[[], T]], idle: Callable[[], None], at_once: int = 1) -> list[T]:
     """In tasks that reserve no CPU, since the workers may hold them all."""
     refs: list[Any] = []
-    abandoned = threading.Event()
-
-    @_blaming_the_pipeline()  # not `idle`: what that raises is the driver's own
-    def run() -> list[T]:
-        running: list[Any] = []
-        for call in calls:
-            if len(running) >= at_once:
-                done, running = ray.wait(running)
-                ray.get(done)  # so that the first error ends it
-            if abandoned.is_set():
-                return []
-            refs.append(_call.remote(call))
-            running.append(refs[-1])
+    running: list[Any] = []
+    while len(refs) < len(calls) or running:
+        with _blaming_the_pipeline():  # not `idle`: what that raises is the driver's own
+            while len(refs) < len(calls) and len(running) < at_once:
+                refs.append(_call.remote(calls[len(refs)]))
+                running.append(refs[-1])
+            done, running = ray.wait(running, timeout=_TICK_SECONDS)
+            ray.get(done)  # so that the first error ends it
+        idle()
+    with _blaming_the_pipeline():
         return ray.get(refs)
-
-    try:
-        return _await(in_background(run), idle)
-    finally:
-        abandoned.set()
 
 
 @ray.remote(num_cpus=0, scheduling_strategy="SPREAD")
@@ -139,7 +140,7 @@ def _call(call: Callable[[], Any]) -> Any:
 
 
 def _await(future: Future[T], idle: Callable[[], None]) -> T:
-    while not wait([future], timeout=0.05).done:
+    while not wait([future], timeout=_TICK_SECONDS).done:
         idle()
     return future.result()
 

@@ -73,10 +73,17 @@ def isolated_copy(dataset: Any) -> Any:
     return type(dataset).copy(dataset, _deep_copy=True)
 
 
-def execute(dataset: Any) -> tuple[Iterator[Any], Callable[[], None]]:
-    """`iter_internal_ref_bundles`, and a way to stop it. Blocks until the first bundle is ready."""
-    bundles, _, executor = dataset._execute_to_iterator(capture_executor=False)
-    return bundles, (lambda: executor.shutdown(force=True)) if executor else (lambda: None)
+def execute(dataset: Any, patience: float) -> tuple[Iterator[Any], Callable[[], None]]:
+    """`iter_internal_ref_bundles`, and a way to stop it that needn't wait for the first bundle."""
+    if (materialized := dataset._cache.get_bundle(dataset._logical_plan.dag)) is not None:
+        return iter([materialized]), lambda: None
+    executor = dataset._create_executor()
+
+    def stop() -> None:
+        executor.shutdown(force=True)
+        executor.join(patience)  # `shutdown` gives its thread only 2 s
+
+    return dataset._build_bundle_iterator(executor), stop
 
 
 def number_of_this_block() -> int:

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from raytrainer._data.feed import Block, View
 from raytrainer._data.gather import Loaded, gather
@@ -24,6 +25,7 @@ _GATHERS_AHEAD = 2
 # A held block pins shared memory, but it outlives the node that made it.
 HELD_BYTES = 1 << 30
 _PASSING_BYTES = 1 << 24
+_LONGEST_FETCH_SECONDS = 5
 
 
 class Loader:
@@ -32,7 +34,8 @@ class Loader:
     def __init__(self) -> None:
         self._held: OrderedDict[str, Loaded] = OrderedDict()
         self._held_bytes = 0
-        self._lock = threading.Lock()
+        self._fetches, self._closed = 0, False
+        self._lock = threading.Condition()
 
     def read(
         self, view: View, spans: Iterable[range], idle: Callable[[], None]
@@ -76,6 +79,12 @@ class Loader:
 
         on_a_spare_thread(warm)
 
+    def close(self) -> None:
+        """Before Ray shuts down in this process: a fetch that outlasts it corrupts the heap."""
+        with self._lock:
+            self._closed = True
+            self._lock.wait_for(lambda: not self._fetches, _LONGEST_FETCH_SECONDS)
+
     def _gathers(self, view: View, spans: Iterator[range]) -> Iterator[list[Columns]]:
         starts = np.cumsum([view.first_row, *(block.rows for block in view.blocks)])
         count = 1
@@ -95,13 +104,25 @@ class Loader:
             if block.key in self._held:
                 self._held.move_to_end(block.key)
                 return self._held[block.key]
-        loaded, most = Loaded(block.load()), _PASSING_BYTES if view.passing else HELD_BYTES
+        loaded, most = Loaded(self._fetch(block)), _PASSING_BYTES if view.passing else HELD_BYTES
         with self._lock:
             if self._held.setdefault(block.key, loaded) is loaded:
                 self._held_bytes += loaded.nbytes
             while self._held_bytes > most and len(self._held) > 1:
                 self._held_bytes -= self._held.popitem(last=False)[1].nbytes
         return loaded
+
+    def _fetch(self, block: Block) -> pa.Table:
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("the loader is closed")
+            self._fetches += 1
+        try:
+            return block.load()
+        finally:
+            with self._lock:
+                self._fetches -= 1
+                self._lock.notify_all()
 
     def _keep_only(self, keys: set[str]) -> None:
         with self._lock:

@@ -18,6 +18,7 @@ class Signals:
         self.received: str | None = None
         self.patient = False
         """Whether there is work to save. Until then, a signal raises `StopNow`."""
+        self._stopping = False
 
     @contextmanager
     def handled(self) -> Iterator[None]:
@@ -29,6 +30,16 @@ class Signals:
             for number, handler in before.items() if _on_main_thread() else ():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    @contextmanager
+    def unmasking(self) -> Iterator[None]:
+        """A wait inside Ray turns what a signal's handler raises into an error of its own."""
+        try:
+            yield
+        except Exception:
+            if self._stopping:
+                raise StopNow from None
+            raise
+
     def install(self) -> None:
         """Call it again after `ray.init()`, which replaces the SIGTERM handler."""
         for number in _SIGNALS if _on_main_thread() else ():
@@ -38,6 +49,7 @@ class Signals:
         if self.received is None:
             self.received = what
             if not self.patient:
+                self._stopping = True
                 raise StopNow
 
     def _handle(self, number: int, _: FrameType | None) -> None:

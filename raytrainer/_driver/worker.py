@@ -136,6 +136,10 @@ class Worker:
     def leave(self) -> None:
         self._group.close()
 
+    def close_loaders(self) -> None:
+        for loader in self._loaders.values():
+            loader.close()
+
     def start_afresh(self, initial_weights: Checkpoint | None, exact: bool) -> list[str]:
         """Returns warnings about the task."""
         self.engine.share_initial_weights()
