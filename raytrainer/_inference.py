@@ -68,7 +68,8 @@ def evaluate(
             stack.enter_context(borrowed_process(device := choose_device(cluster.device)))
             crew = LocalCrew(scorer := Scorer(make_task, plan, device, trained), str(device))
             feed = _open_here(source, "evaluation", stack, plan, cluster)
-            stack.callback(scorer.close_loaders)
+            if isinstance(source, RayDataset):
+                stack.callback(scorer.close_loaders)
         else:
             import ray
 

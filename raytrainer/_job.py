@@ -103,9 +103,9 @@ class Job:
         crew = LocalCrew(worker, str(device))
         on_ray = any(isinstance(source, RayDataset) for source in [self.train, *self.valid.values()])
         site = self._connect(stack, session) if on_ray else LocalSite(stack, self.plan)
-        feeds = self._open_feeds(site, crew.watch)
-        stack.callback(worker.close_loaders)
-        return crew, *feeds
+        if on_ray:  # it runs once the readers are gone, and before Ray is
+            stack.callback(worker.close_loaders)
+        return crew, *self._open_feeds(site, crew.watch)
 
     def _start_on_ray(self, stack: ExitStack, session: Session, make_crew: "MakeCrew | None") -> Parts:
         from raytrainer._cluster.recipe import Recipe, pickle_task

@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
@@ -272,7 +273,7 @@ def test_what_the_driver_raises_while_it_waits_for_data_is_not_blamed_on_the_pip
         feeds.run_remotely([lambda: 1 / 0], lambda: None)
 
 
-@pytest.mark.parametrize("moment", ["a remote call", "the pipeline's start", "the first block"])
+@pytest.mark.parametrize("moment", ["a remote call", "the pipeline's start", "the first block", "a stream"])
 def test_a_wait_that_is_given_up_leaves_no_thread_inside_ray(tmp_path, moment):
     """It would write to freed memory once Ray has shut down."""
 
@@ -287,9 +288,13 @@ def test_a_wait_that_is_given_up_leaves_no_thread_inside_ray(tmp_path, moment):
     def is_inside_ray(frame):
         return any("/ray/" in each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
 
-    wait = partial(feeds.run_remotely, [endless])
-    if moment != "a remote call":
-        wait = partial(feeds.blocks_of, ray.data.range(1).map_batches(endless))
+    def stream(idle):
+        with ExitStack() as stack:
+            feeds.open_dataset(lazy, rt.Plan(batch_size=1, epochs=1), idle, stack).head(idle)
+
+    lazy = ray.data.range(1).map_batches(endless)
+    waits = {"a remote call": partial(feeds.run_remotely, [endless]), "a stream": stream}
+    wait = waits.get(moment, partial(feeds.blocks_of, lazy))
     with pytest.raises(LookupError):
         wait(idle)
     try:

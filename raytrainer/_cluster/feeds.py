@@ -5,10 +5,11 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import pyarrow as pa
 import ray
@@ -55,9 +56,9 @@ def streams(source: Source) -> bool:
     return not isinstance(source.dataset, MaterializedDataset)
 
 
-def open_dataset(dataset: Any, plan: Plan, idle: Callable[[], None]) -> Feed:
+def open_dataset(dataset: Any, plan: Plan, idle: Callable[[], None], stack: ExitStack) -> Feed:
     if streams(RayDataset(dataset)):
-        return StreamedFeed(partial(_Execution, dataset), plan, _describe_remotely)
+        return StreamedFeed(stack.enter_context(_executions(dataset)), plan, _describe_remotely)
     feed = read_once(dataset, plan, idle)
     check_not_empty(feed.rows, "training", plan)
     return feed
@@ -73,7 +74,7 @@ def blocks_of(dataset: Any, idle: Callable[[], None]) -> list[Block]:
     try:
         return _await(in_background(lambda: [block for block in execution if block.rows]), idle)
     finally:
-        execution.cancel()
+        execution.close()
 
 
 def in_order(dataset: Any) -> Any:
@@ -88,7 +89,7 @@ def in_order(dataset: Any) -> Any:
 class _Execution:
     def __init__(self, dataset: Any) -> None:
         self._dataset = in_order(dataset)
-        self._stop: Callable[[], None] = lambda: None
+        self._stop: Callable[[float], None] = lambda _: None
         self._cancelled = False
         self._starting = threading.Lock()
 
@@ -97,19 +98,39 @@ class _Execution:
             with self._starting:
                 if self._cancelled:
                     return None
-                bundles, self._stop = ray_internals.execute(self._dataset, _PATIENCE_SECONDS)
+                bundles, self._stop = ray_internals.execute(self._dataset)
             if self._cancelled:
-                return self._stop()
+                return self._stop(0)
             for bundle in bundles:
                 for ref, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
                     yield RayBlock(ref, metadata.num_rows)
 
     def cancel(self) -> None:
-        """It waits for a start under way: a thread that is inside Ray when that shuts down corrupts the heap."""
+        self._cancelled = True
+        self._stop(0)
+
+    def close(self) -> None:
+        """Cancel, and wait for its threads: one that is inside Ray when that shuts down corrupts the heap."""
         self._cancelled = True
         if self._starting.acquire(timeout=_PATIENCE_SECONDS):
             self._starting.release()
-        self._stop()
+        self._stop(_PATIENCE_SECONDS)
+
+
+@contextmanager
+def _executions(dataset: Any) -> Iterator[Callable[[], _Execution]]:
+    """Yields their maker. A running job only cancels them, and the waiting is left to its end."""
+    alive = WeakSet[_Execution]()
+
+    def execute() -> _Execution:
+        alive.add(execution := _Execution(dataset))
+        return execution
+
+    try:
+        yield execute
+    finally:
+        for execution in list(alive):
+            execution.close()
 
 
 def _describe_remotely(

@@ -73,13 +73,13 @@ def isolated_copy(dataset: Any) -> Any:
     return type(dataset).copy(dataset, _deep_copy=True)
 
 
-def execute(dataset: Any, patience: float) -> tuple[Iterator[Any], Callable[[], None]]:
+def execute(dataset: Any) -> tuple[Iterator[Any], Callable[[float], None]]:
     """`iter_internal_ref_bundles`, and a way to stop it that needn't wait for the first bundle."""
     if (materialized := dataset._cache.get_bundle(dataset._logical_plan.dag)) is not None:
-        return iter([materialized]), lambda: None
+        return iter([materialized]), lambda _: None
     executor = dataset._create_executor()
 
-    def stop() -> None:
+    def stop(patience: float) -> None:
         executor.shutdown(force=True)
         executor.join(patience)  # `shutdown` gives its thread only 2 s
 

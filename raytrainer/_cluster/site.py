@@ -63,7 +63,7 @@ class RaySite:
         if not isinstance(source, RayDataset):
             return open_for_training(source, self._plan, self._host(source, idle))
         self._stack.enter_context(feeds.quiet_ray_data())
-        feed = feeds.open_dataset(source.dataset, self._plan, awaiting_data(idle))
+        feed = feeds.open_dataset(source.dataset, self._plan, awaiting_data(idle), self._stack)
         self._stack.callback(feed.close)
         return feed
 

@@ -18,7 +18,6 @@ class Signals:
         self.received: str | None = None
         self.patient = False
         """Whether there is work to save. Until then, a signal raises `StopNow`."""
-        self._stopping = False
 
     @contextmanager
     def handled(self) -> Iterator[None]:
@@ -36,7 +35,7 @@ class Signals:
         try:
             yield
         except Exception:
-            if self._stopping:
+            if self.received and not self.patient:
                 raise StopNow from None
             raise
 
@@ -49,7 +48,6 @@ class Signals:
         if self.received is None:
             self.received = what
             if not self.patient:
-                self._stopping = True
                 raise StopNow
 
     def _handle(self, number: int, _: FrameType | None) -> None:
