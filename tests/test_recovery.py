@@ -160,12 +160,14 @@ def test_a_rendezvous_that_was_called_off_is_not_waited_for():
         Group(0, 2).connect(Rendezvous("127.0.0.1", free_port(), 1, 0, 2), "127.0.0.1", torch.device("cpu"))
 
 
-def stalled(seconds, *waits):
+def stalled(seconds, *waits, frozen=()):
     clock = WatchedTime()
     members = [Member(None, last_beat=Heartbeat(7, what)) for what in waits]
     watch = StallWatch(clock, rt.Cluster(hang_timeout=10, wait_timeout=900))
     watch.is_deadlock(members, members)
     clock.now += seconds
+    for rank, member in enumerate(members):
+        member.asked_at = 1 if rank in frozen else clock.now
     return watch.is_deadlock(members, members)
 
 
@@ -179,3 +181,9 @@ def test_only_workers_that_all_wait_for_each_other_are_regrouped(caplog):
     assert "waited 800 s for a block of data" in caplog.text
     with pytest.raises(rt.ClusterError, match="needs a free CPU"):
         stalled(901, "peers", "data")
+
+
+@pytest.mark.parametrize("last_wait", ["data", "peers", None])
+def test_the_last_heartbeat_of_a_frozen_worker_is_no_evidence_of_a_stall(caplog, last_wait):
+    assert not stalled(901, "peers", last_wait, frozen=[1])
+    assert caplog.text == ""

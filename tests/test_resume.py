@@ -20,6 +20,7 @@ from support.plain import (
     signal_at,
     weights,
 )
+from support.processes import wait_until
 from support.tasks import Mlp, Noisy, adamw, table
 
 
@@ -188,6 +189,19 @@ def test_a_signal_saves_one_checkpoint_says_how_to_resume_and_gives_the_handler_
     assert (stopped.value.code, stopped.value.result.checkpoint) == (75, str(checkpoint))
     assert f"--run.name {checkpoint.parent.parent.name}" in capsys.readouterr().out
     assert signal.getsignal(number) is handler
+
+
+def test_a_signal_is_answered_while_a_validation_goes_on(fit, caplog):
+    class SlowToValidate(Mlp):
+        def compute_loss(self, batch):
+            if not self.training and not caplog.text:
+                signal.raise_signal(signal.SIGINT)
+                wait_until(lambda: caplog.text, "an answer", seconds=10)
+            return super().compute_loss(batch)
+
+    with pytest.raises(rt.Interrupted):
+        fit(SlowToValidate, table(), table())
+    assert caplog.messages == ["Got SIGINT: stopping to save. Another ends the run at once."]
 
 
 def test_a_second_ctrl_c_ends_the_run_without_saving(fit):

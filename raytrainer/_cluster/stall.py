@@ -33,7 +33,9 @@ class StallWatch:
         beats = [member.last_beat for member in busy if member.last_beat]
         if beats != self._progress:
             self._progress, self._since, self._warned = beats, self._time.now, False
-        seconds, timeout = self._time.now - self._since, self._cluster.hang_timeout
+        # A frozen worker's last beat grows no older here: its silence is the roster's to judge.
+        known_until = min((member.asked_at for member in busy), default=self._since)
+        seconds, timeout = known_until - self._since, self._cluster.hang_timeout
         waits = {beat.waits_for for beat in beats}
         if waits == {"peers"}:
             return seconds > _DEADLOCK * timeout

@@ -1,6 +1,5 @@
 """The epoch loop. It hands out runs of steps, so it is never on a step's critical path."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
@@ -20,8 +19,6 @@ from raytrainer._driver.triggers import Trigger
 from raytrainer._driver.validation import Validator
 from raytrainer._driver.worker import Pulse, Span, Worker
 from raytrainer._errors import Error, WorkersLostError
-
-log = logging.getLogger(__name__)
 
 _STEPS_BEFORE_PROFILE, _PROFILED_STEPS = 2, 5
 
@@ -45,7 +42,7 @@ class Driver:
             Trigger(run.checkpoint_every) if run.checkpoint_every else Trigger("1 epoch", "10m")
         )
         self._speed = Speedometer()
-        self._started = self._told_of_signal = False
+        self._started = False
         self._spans = 0
         self._profile_from: int | None = None
 
@@ -124,7 +121,6 @@ class Driver:
                 raise
 
     def _save_and_stop(self) -> None:
-        self._tell_of_signal()
         self._saver.settle(self._crew.watch)
         if self._progress.step != (self._saver.saved_step or 0):
             self._save()
@@ -182,7 +178,6 @@ class Driver:
             for reporter in self._session.reporters:
                 reporter.advanced(status)
         self._saver.poll()
-        self._tell_of_signal()
         return (
             self._session.signals.received is not None
             or progress.stop_reason is not None
@@ -263,10 +258,3 @@ class Driver:
         self._saver.poll()
         if self._session.signals.received:
             raise StopNow
-
-    def _tell_of_signal(self) -> None:
-        if self._session.signals.received and not self._told_of_signal:
-            self._told_of_signal = True
-            received = self._session.signals.received
-            impatient = " Another ends the run at once." if received == "SIGINT" else ""
-            log.warning("Got %s: stopping to save.%s", received, impatient)

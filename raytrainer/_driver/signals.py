@@ -1,10 +1,14 @@
 """Ctrl-C and SIGTERM: the first asks for a clean stop, and a second Ctrl-C ends the run at once."""
 
+import logging
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from queue import SimpleQueue
 from types import FrameType
+
+log = logging.getLogger(__name__)
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -18,16 +22,21 @@ class Signals:
         self.received: str | None = None
         self.patient = False
         """Whether there is work to save. Until then, a signal raises `StopNow`."""
+        self._news = SimpleQueue[str | None]()  # a handler may put into this, but may not log
 
     @contextmanager
     def handled(self) -> Iterator[None]:
         before = {number: signal.getsignal(number) for number in _SIGNALS}
+        herald = threading.Thread(target=self._announce, name="raytrainer-signals", daemon=True)
+        herald.start()
         self.install()
         try:
             yield
         finally:
             for number, handler in before.items() if _on_main_thread() else ():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            self._news.put(None)
+            herald.join(timeout=1)
 
     @contextmanager
     def unmasking(self) -> Iterator[None]:
@@ -49,6 +58,13 @@ class Signals:
             self.received = what
             if not self.patient:
                 raise StopNow
+            self._news.put(what)
+
+    def _announce(self) -> None:
+        """At once, though the driver may be long in a validation, in a save or behind a frozen worker."""
+        if what := self._news.get():
+            impatient = " Another ends the run at once." if what == "SIGINT" else ""
+            log.warning("Got %s: stopping to save.%s", what, impatient)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         if self.received and number == signal.SIGINT:  # supervisors repeat SIGTERM, and mean no more by it
