@@ -1,6 +1,7 @@
 """Any optimizer that can be served gives the plain loop's result, and holds state only at its owners."""
 
 import math
+import pickle
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn, optim
 
 import raytrainer as rt
+from raytrainer._driver.loop import Driver
 from raytrainer._engine.group import Group
 from raytrainer._engine.optimizer_kinds import read_slots
 from raytrainer._engine.optimizers import Optimizers
@@ -185,6 +187,42 @@ def test_a_layer_thawed_during_the_run_stays_thawed_after_a_resume(fit):
     resumed = rt.load(Thawing, fit(Thawing, table(), workers=3, name="run").checkpoint)
     assert not torch.equal(expected.net[0].weight, Thawing().net[0].weight)
     torch.testing.assert_close(resumed.state_dict(), expected.state_dict(), atol=1e-9, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "fused"),
+    [
+        (optim.Adam, True),
+        (optim.AdamW, True),
+        (partial(optim.AdamW, fused=False), False),
+        (partial(optim.AdamW, foreach=True), None),
+        (partial(optim.AdamW, foreach=False), None),
+        (sgd, None),
+    ],
+)
+def test_adam_is_fused_unless_the_user_chose_a_kernel(fit, optimizer, fused):
+    fit(partial(Mlp, optimizer), table(), workers=2, steps=1)
+    groups = fit.crew.inspect(lambda worker: worker.engine.optimizers.slots["default"].optimizer.param_groups)
+    assert [group["fused"] for (group,) in groups] == [fused, fused]
+
+
+def test_what_the_driver_gets_for_a_step_does_not_grow_with_the_model(fit, monkeypatch):
+    class Deep(Mlp):
+        def __init__(self):
+            super().__init__(width=400)
+            self.net.extend(nn.Linear(3, 3) for _ in range(100))
+
+    book, sizes = Driver._on_pulse, []
+
+    def measuring(driver, pulse):
+        sizes.append(len(pickle.dumps(pulse.reports)))
+        return book(driver, pulse)
+
+    monkeypatch.setattr(Driver, "_on_pulse", measuring)
+    for task in (Mlp, Deep):
+        fit(task, table(), workers=2, steps=1)
+    small, large = sizes
+    assert large <= 1.1 * small
 
 
 def state_sizes(fit):

@@ -2,33 +2,39 @@
 
 import math
 import random
+import tracemalloc
 from functools import partial
 
 import pytest
 import torch
 
 import raytrainer as rt
-from raytrainer._cluster.member import Member
-from raytrainer._cluster.roster import WatchedTime
+from raytrainer._cluster.actor import Whereabouts
+from raytrainer._cluster.member import Member, MemberLostError
+from raytrainer._cluster.roster import Roster, WatchedTime
 from raytrainer._cluster.stall import StallWatch
 from raytrainer._driver import pacing
 from raytrainer._driver.saver import Saver
 from raytrainer._driver.snapshots import Seat, choose_keepers
-from raytrainer._driver.worker import Heartbeat
+from raytrainer._driver.worker import Heartbeat, Worker
 from raytrainer._engine.group import Group, Rendezvous
 from raytrainer._errors import PeerLostError, WorkersLostError
 from support.plain import assert_same_run
 from support.pool import Fault, PoolCrew
 from support.processes import free_port
-from support.tasks import Noisy, table
+from support.tasks import Mlp, Noisy, adamw, table
 
 
 @pytest.fixture
-def run(fit, monkeypatch):
-    """A bitwise run in which a snapshot is due after every step."""
+def eager_snapshots(monkeypatch):
+    """One is due after every step. With float32, as in a real run."""
     torch.set_default_dtype(torch.float32)
     monkeypatch.setattr(pacing, "_LEAST_SECONDS_APART", 0)
     monkeypatch.setattr(pacing, "_SHARE_OF_TIME", math.inf)
+
+
+@pytest.fixture
+def run(fit, eager_snapshots):
     return partial(fit, Noisy, table(), table(20, seed=1), epochs=4, shuffle=True, bitwise=True, log_every=2)
 
 
@@ -155,6 +161,50 @@ def test_a_planned_resize_shows_callbacks_the_same_epochs(run):
     assert epoch_events(workers=(1, 3), faults=[Fault(5, "drain", (0,))]) == epoch_events()
 
 
+class Wide(Mlp):
+    WEIGHTS = 400_000 * 5 * 4
+    MOMENTS = 2 * WEIGHTS
+
+    def __init__(self):
+        super().__init__(adamw)
+        self.embedding = torch.nn.Embedding(400_000, 5)
+
+    def compute_loss(self, batch):
+        return super().compute_loss({**batch, "x": self.embedding(batch["id"] * 8000).to(batch["x"])})
+
+
+@pytest.mark.parametrize("workers", [2, 4])
+def test_a_workers_snapshots_take_their_stated_share_of_memory(fit, eager_snapshots, workers):
+    def room(worker):
+        held = [part for parts in worker._snapshots._snapshots.values() for part in parts.values()]
+        return sum(map(len, [*held, *worker._spares._free]))
+
+    fit(Wide, table(), workers=workers)
+    share = (Wide.WEIGHTS + Wide.MOMENTS) / workers
+    assert 2 * share <= max(fit.crew.inspect(room)) <= 1.05 * 4 * share
+
+
+def test_no_worker_gathers_the_optimizer_state_in_a_resize(fit, eager_snapshots, monkeypatch):
+    each, peaks = PoolCrew.each, []
+
+    def peak_of_loading(worker, *args):
+        tracemalloc.start()  # it sees the NumPy arrays that saved tensors are read into
+        worker.load_snapshot(*args)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    def measuring(crew, method, *args):
+        if method is Worker.load_snapshot:
+            return peaks.extend(each(crew, peak_of_loading, *args))
+        return each(crew, method, *args)
+
+    monkeypatch.setattr(PoolCrew, "each", measuring)
+    fit(Wide, table(), workers=(1, 4), faults=[Fault(8, "drain", (0,))])
+    assert len(peaks) == 3
+    assert Wide.MOMENTS / 4 < max(peaks) < Wide.MOMENTS
+
+
 def test_a_rendezvous_that_was_called_off_is_not_waited_for():
     with pytest.raises(PeerLostError, match="refused"):
         Group(0, 2).connect(Rendezvous("127.0.0.1", free_port(), 1, 0, 2), "127.0.0.1", torch.device("cpu"))
@@ -187,3 +237,17 @@ def test_only_workers_that_all_wait_for_each_other_are_regrouped(caplog):
 def test_the_last_heartbeat_of_a_frozen_worker_is_no_evidence_of_a_stall(caplog, last_wait):
     assert not stalled(901, "peers", last_wait, frozen=[1])
     assert caplog.text == ""
+
+
+def test_a_worker_that_freezes_before_its_first_heartbeat_is_lost_after_the_timeout():
+    roster = Roster.__new__(Roster)  # without Ray
+    roster.time, roster.view, roster._cluster = WatchedTime(), None, rt.Cluster(hang_timeout=10)
+    member = Member(None, starting="answered", heartbeat="never answered")
+    member.fetch = lambda _: Whereabouts("node", "127.0.0.1", 1)
+    roster.time.now = 500  # it waited long for a node
+    roster._advance_start(member)
+    roster.time.now += 9
+    roster._listen(member, answered=False)
+    roster.time.now += 2
+    with pytest.raises(MemberLostError, match="no heartbeat for 10 s"):
+        roster._listen(member, answered=False)

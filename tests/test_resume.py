@@ -201,7 +201,9 @@ def test_a_signal_is_answered_while_a_validation_goes_on(fit, caplog):
 
     with pytest.raises(rt.Interrupted):
         fit(SlowToValidate, table(), table())
-    assert caplog.messages == ["Got SIGINT: stopping to save. Another ends the run at once."]
+    assert caplog.messages == [
+        "Got SIGINT: stopping, and saving any new steps first. Another ends the run at once."
+    ]
 
 
 def test_a_second_ctrl_c_ends_the_run_without_saving(fit):

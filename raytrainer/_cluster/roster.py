@@ -15,6 +15,7 @@ from raytrainer._cluster.demand import Demand
 from raytrainer._cluster.member import Member, MemberLostError, finished
 from raytrainer._cluster.recipe import Recipe
 from raytrainer._data.feed import View
+from raytrainer._driver.worker import Heartbeat
 from raytrainer._errors import ClusterError, UnsharedStorageError
 from raytrainer._settings import Cluster
 
@@ -130,6 +131,8 @@ class Roster:
             return
         if member.place is None:
             member.place, member.refusal = result, None
+            # This answer counts as a heartbeat, so that nobody joins the group unwatched.
+            member.last_beat, member.asked_at = Heartbeat(), self.time.now
             member.starting = member.actor.call.remote("warm", self.view) if self.view else None
         else:
             member.starting = None

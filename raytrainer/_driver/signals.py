@@ -64,7 +64,7 @@ class Signals:
         """At once, though the driver may be long in a validation, in a save or behind a frozen worker."""
         if what := self._news.get():
             impatient = " Another ends the run at once." if what == "SIGINT" else ""
-            log.warning("Got %s: stopping to save.%s", what, impatient)
+            log.warning("Got %s: stopping, and saving any new steps first.%s", what, impatient)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         if self.received and number == signal.SIGINT:  # supervisors repeat SIGTERM, and mean no more by it

@@ -98,7 +98,7 @@ def test_a_second_ctrl_c_ends_a_run_that_cannot_save(job):
         stuck.wait_for("valid/accuracy")
         next(process for process in stuck.family() if process.name().startswith("ray::Worker")).suspend()
         stuck.process.send_signal(signal.SIGINT)
-        stuck.wait_for("stopping to save")
+        stuck.wait_for("Got SIGINT: stopping")
         stuck.process.send_signal(signal.SIGINT)
         assert status_of(stuck) == 130
     assert "Stopped: ended at once" in stuck.output
