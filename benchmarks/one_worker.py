@@ -11,8 +11,10 @@ BARE = "A bare loop"
 
 
 def main(device: Literal["cpu", "cuda"] = "cpu", actor: bool = False, repeats: int = 3) -> None:
-    """Args:
-    actor: Also time one Ray actor, with tracking on.
+    """Times one worker beside a bare torch loop.
+
+    Args:
+        actor: Also time one Ray actor, with tracking on.
     """
     contenders: dict[str, Contender] = {
         BARE: {"script": "plain_torch", "kind": "alone", "workers": 1},

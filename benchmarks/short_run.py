@@ -21,8 +21,10 @@ LAUNCH, TRAINING = "Launch to first step", "First step to last"
 
 
 def main(fashion: Path = Path("~/.raytrainer/data/fashion-mnist"), repeats: int = 3) -> None:
-    """Args:
-    fashion: Where Fashion-MNIST is, or is downloaded to.
+    """Times a short run beside Ray Train's.
+
+    Args:
+        fashion: Where Fashion-MNIST is, or is downloaded to.
     """
     table = fashion_mnist.load_split(fashion.expanduser(), "train")
     images = np.asarray(table["image"].combine_chunks().flatten()).reshape(len(table), -1)
