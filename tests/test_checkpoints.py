@@ -25,7 +25,7 @@ from raytrainer._driver.triggers import Trigger
 from raytrainer._engine import state
 from support.plain import assert_matches_plain, assert_same_run, interrupted, plain_loop, weights
 from support.processes import wait_until
-from support.tasks import Mlp, Noisy, adamw, table
+from support.tasks import Mlp, Noisy, Wide, adamw, table
 
 STORED = Path(__file__).parent / "stored"
 
@@ -325,14 +325,6 @@ def test_a_store_whose_every_other_listing_or_read_fails_loses_nothing(fit, monk
 
 
 def test_workers_read_little_more_than_their_share_of_what_one_worker_saved(fit):
-    class Embedded(Mlp):
-        def __init__(self):
-            super().__init__(adamw)
-            self.embedding = torch.nn.Embedding(400_000, 5)
-
-        def compute_loss(self, batch):
-            return super().compute_loss({**batch, "x": self.embedding(batch["id"] * 8000)})
-
     def moments_read(worker):
         sizes, saved = [], Checkpoint.open(_storage.Location.parse(begun.checkpoint)).state()
         read = saved._read
@@ -340,9 +332,9 @@ def test_workers_read_little_more_than_their_share_of_what_one_worker_saved(fit)
         state._read_owned_state(worker.engine.optimizers, worker.engine.optimizers.slots["default"], saved)
         return sum(sizes)
 
-    begun = fit(Embedded, table(), steps=3, name="run")
-    result = fit(Embedded, table(), steps=4, name="run", workers=4, keep_last=3)
-    assert max(fit.crew.inspect(moments_read)) < 0.4 * 2 * Embedded().embedding.weight.nbytes
+    begun = fit(Wide, table(), steps=3, name="run")
+    result = fit(Wide, table(), steps=4, name="run", workers=4, keep_last=3)
+    assert max(fit.crew.inspect(moments_read)) < 0.4 * 2 * Wide().embedding.weight.nbytes
     torch.testing.assert_close(
-        weights(Embedded, result.checkpoint), weights(Embedded, fit(Embedded, table(), steps=4).checkpoint)
+        weights(Wide, result.checkpoint), weights(Wide, fit(Wide, table(), steps=4).checkpoint)
     )

@@ -22,7 +22,7 @@ from raytrainer._errors import PeerLostError, WorkersLostError
 from support.plain import assert_same_run
 from support.pool import Fault, PoolCrew
 from support.processes import free_port
-from support.tasks import Mlp, Noisy, adamw, table
+from support.tasks import Noisy, Wide, table
 
 
 @pytest.fixture
@@ -159,18 +159,6 @@ def test_a_planned_resize_shows_callbacks_the_same_epochs(run):
         return [(type(event), event.step) for event in events if type(event).__name__.startswith("Epoch")]
 
     assert epoch_events(workers=(1, 3), faults=[Fault(5, "drain", (0,))]) == epoch_events()
-
-
-class Wide(Mlp):
-    WEIGHTS = 400_000 * 5 * 4
-    MOMENTS = 2 * WEIGHTS
-
-    def __init__(self):
-        super().__init__(adamw)
-        self.embedding = torch.nn.Embedding(400_000, 5)
-
-    def compute_loss(self, batch):
-        return super().compute_loss({**batch, "x": self.embedding(batch["id"] * 8000).to(batch["x"])})
 
 
 @pytest.mark.parametrize("workers", [2, 4])

@@ -4,9 +4,12 @@ import logging
 import signal
 import threading
 from collections.abc import Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager
 from queue import SimpleQueue
 from types import FrameType
+
+from raytrainer._driver.background import in_background
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +30,7 @@ class Signals:
     @contextmanager
     def handled(self) -> Iterator[None]:
         before = {number: signal.getsignal(number) for number in _SIGNALS}
-        herald = threading.Thread(target=self._announce, name="raytrainer-signals", daemon=True)
-        herald.start()
+        announced = in_background(self._announce)
         self.install()
         try:
             yield
@@ -36,7 +38,7 @@ class Signals:
             for number, handler in before.items() if _on_main_thread() else ():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
             self._news.put(None)
-            herald.join(timeout=1)
+            wait([announced], timeout=1)
 
     @contextmanager
     def unmasking(self) -> Iterator[None]:

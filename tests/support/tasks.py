@@ -42,6 +42,20 @@ class Mlp(rt.Task):
         return (optimizer, self.schedule(optimizer, total_steps)) if self.schedule else optimizer
 
 
+class Wide(Mlp):
+    """Nearly all of it is one embedding. The sizes are in bytes, at float32."""
+
+    WEIGHTS = 400_000 * 5 * 4
+    MOMENTS = 2 * WEIGHTS
+
+    def __init__(self):
+        super().__init__(adamw)
+        self.embedding = nn.Embedding(400_000, 5)
+
+    def compute_loss(self, batch):
+        return super().compute_loss({**batch, "x": self.embedding(batch["id"] * 8000).to(batch["x"])})
+
+
 class Noisy(rt.Task):
     """Everything that could come to depend on the cluster: dropout, BatchNorm, noise, a schedule, a metric."""
 
