@@ -3,17 +3,22 @@
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+import ray._private.node
 import ray._private.ray_constants
 import ray._private.services
 import ray._private.state
 import ray._private.worker
 
 _LOSS_NOTICE = re.compile("A worker died or was killed|has been marked dead|Task _ReaderActor.read failed")
+_DATA_HELPERS = {
+    "datasets_stats_actor": "_dataset_stats_actor",
+    "AutoscalingCoordinator": "AutoscalingCoordinator",
+}
 
 
 def draining_nodes() -> set[str]:
@@ -42,6 +47,8 @@ def starting_privately() -> Iterator[None]:
         stack.enter_context(patch.object(constants, "ENABLE_RAY_CLUSTER", False))
         # With the dashboard off, its process would still start, and ask the cloud's metadata addresses where it is.
         stack.enter_context(patch.object(services, "start_api_server", lambda *_, **__: ("", None)))
+        # No node can be added, so the autoscaler would only take time from the workers.
+        stack.enter_context(patch.object(ray._private.node.Node, "start_monitor", lambda _: None))
         # `timeout` and shells signal a whole group, and workers that die with the driver can't save. Only
         # on Linux does the kernel still end Ray's processes when the driver is killed.
         if sys.platform == "linux":
@@ -49,6 +56,13 @@ def starting_privately() -> Iterator[None]:
                 patch.object(services, "ConsolePopen", partial(services.ConsolePopen, process_group=0))
             )
         yield
+
+
+def dismiss_data_helpers() -> None:
+    """Ray Data leaves two actors behind, which poll for ever. Its next execution makes them again."""
+    for name, namespace in _DATA_HELPERS.items():
+        with suppress(ValueError):  # there is none
+            ray.kill(ray.get_actor(name, namespace))
 
 
 @contextmanager

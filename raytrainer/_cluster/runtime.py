@@ -21,6 +21,14 @@ _LOCAL_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on any system
     "RAY_USAGE_STATS_ENABLED": "0",
 }
+# On a machine without a spare core, all workers wait for whichever one Ray's housekeeping interrupts.
+_LESS_HOUSEKEEPING = {
+    "RAY_enable_metrics_collection": "0",  # there is no dashboard to read them
+    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # look for new log files twice a second, not ten times
+    "RAY_num_workers_soft_limit": "0",  # an idle process polls too, so keep none for longer than this:
+    "RAY_idle_worker_killing_time_threshold_ms": "10000",
+}
 
 
 @contextmanager
@@ -79,7 +87,8 @@ def _start(cluster: Cluster, stack: ExitStack) -> bool:
     address = os.environ.get("RAY_ADDRESS") or "local"
     try:
         if address == "local":
-            stack.enter_context(_environment(_LOCAL_ENVIRONMENT))
+            unless_set = {name: os.environ.get(name, value) for name, value in _LESS_HOUSEKEEPING.items()}
+            stack.enter_context(_environment(unless_set | _LOCAL_ENVIRONMENT))
             stack.enter_context(ray_internals.starting_privately())
             ray.init(
                 address, include_dashboard=False, logging_level=logging.ERROR, **_local_resources(cluster)

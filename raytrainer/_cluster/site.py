@@ -47,9 +47,13 @@ class RaySite:
     ) -> tuple[RayCrew, T]:
         if recipe.placement.leaves_cpu:
             crew = self._start_crew(recipe, make_crew)
-            return crew, open_feeds(crew.watch)
-        opened = open_feeds(lambda: None)  # first, while Ray Data still finds a CPU
-        return self._start_crew(recipe, make_crew), opened
+            opened = open_feeds(crew.watch)
+        else:
+            opened = open_feeds(lambda: None)  # first, while Ray Data still finds a CPU
+            crew = self._start_crew(recipe, make_crew)
+        if self._own:  # no data set is older than this Ray, so none is running
+            ray_internals.dismiss_data_helpers()
+        return crew, opened
 
     def open_in_order(self, source: Source, label: str, idle: Idle) -> IndexedFeed:
         if not isinstance(source, RayDataset):

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -48,6 +49,38 @@ def test_the_demo_reaches_95_percent_on_two_actors_with_no_chatter(job):
     assert float(re.findall(r"valid/accuracy ([\d.]+)", demo.output)[-1]) >= 0.95
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert not re.search(r"INFO|WARN|Warning|pid=|\[W\d", demo.output), demo.output
+
+
+def test_a_ray_of_its_own_keeps_no_process_that_the_run_no_longer_needs(tmp_path):
+    """Ray Data reads the file. A callback that uses it later gets its helpers back."""
+    script = """
+import pathlib, ray.data, pyarrow.parquet as pq, raytrainer as rt
+from support.tasks import Mlp, table
+
+def count(event):
+    if isinstance(event, rt.events.StepEnded) and pathlib.Path("count").exists():
+        print("counted", ray.data.range(5).map(lambda row: row).materialize().count(), flush=True)
+        raise SystemExit
+
+pq.write_table(table(), "rows.parquet")
+plan, run = rt.Plan(batch_size=12, steps=10**9), rt.Run(storage="runs", track=False)
+rt.fit(Mlp, "rows.parquet", plan=plan, run=run, callbacks=[count])
+"""
+
+    def leftovers():
+        commands = []
+        for process in job.family():
+            with suppress(psutil.NoSuchProcess):
+                commands.append(" ".join(process.cmdline()))
+        assert any("ray::WorkerActor" in command for command in commands), job.output
+        return [command for command in commands if re.search(r"^ray::(_|IDLE)|/monitor\.py", command)]
+
+    env = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    with Child([sys.executable, "-c", script], tmp_path / "output", env=env, cwd=tmp_path) as job:
+        job.wait_for("Training on 1 worker")
+        wait_until(lambda: not leftovers(), "Ray Data's helpers and idle processes to end", every=0.5)
+        (tmp_path / "count").touch()
+        job.wait_for("counted 5")
 
 
 def test_a_local_run_calls_nobody_though_nothing_tells_it_not_to(tmp_path):
