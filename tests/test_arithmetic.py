@@ -18,7 +18,10 @@ from support.plain import assert_matches_plain, assert_same_run, curve, plain_lo
 from support.tasks import Mlp, Noisy, adamw, sgd, table
 
 MODES = ["main", "sharded"]
-clusters = pytest.mark.parametrize(("workers", "optimize"), [(0, "sharded"), (2, "main"), (3, "sharded")])
+# Up to three share memory. Four send their gradients from inside the backward pass.
+clusters = pytest.mark.parametrize(
+    ("workers", "optimize"), [(0, "sharded"), (2, "main"), (3, "sharded"), (4, "sharded")]
+)
 
 
 @pytest.mark.parametrize("optimizer", [sgd, adamw])
@@ -142,10 +145,11 @@ class Recomputed(Mlp):
 
 
 def test_activation_checkpointing_matches_or_is_refused(fit):
-    task = partial(Recomputed, reentrant=False)
-    assert_matches_plain(fit(task, table(), workers=2), task, plain_loop(task, table()))
+    for reentrant, workers in [(False, 2), (False, 4), (True, 2)]:
+        task = partial(Recomputed, reentrant)
+        assert_matches_plain(fit(task, table(), workers=workers), task, plain_loop(task, table()))
     with pytest.raises(rt.TaskError, match="use_reentrant=False"):
-        fit(partial(Recomputed, reentrant=True), table(), workers=2)
+        fit(partial(Recomputed, reentrant=True), table(), workers=4)
 
 
 class ChannelsLast(Mlp):

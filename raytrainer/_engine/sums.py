@@ -82,7 +82,9 @@ class OverlappedSum(GradientSum):
     def _add(self, loss: torch.Tensor | None, index: int) -> None:
         if loss is None:
             return
-        overlap = self._group.size > 1 and index == self._shares[self._group.rank][-1]
+        group = self._group
+        # Writing to a board is this thread's own work, so hooks would hide nothing and only cost time.
+        overlap = group.size > 1 and not group.gradient_board and index == self._shares[group.rank][-1]
         hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, name))
             for name, parameter in (self._exchange.dense.items() if overlap else ())
