@@ -118,6 +118,16 @@ def test_each_worker_writes_a_plain_safetensors_file_with_its_share(fit):
     assert max(sizes) <= 1.15 * sum(sizes) / 4
 
 
+def test_in_main_mode_the_others_store_the_weights_while_rank_0_stores_the_optimizer_state(fit):
+    task = partial(Mlp, adamw, width=400)
+    result = fit(task, table(), workers=3, optimize="main", steps=1)
+    parts = map(safetensors.torch.load_file, sorted(Path(result.checkpoint).glob("part-*")))
+    first, *others = (sum(tensor.numel() for tensor in part.values() if tensor.ndim) for part in parts)
+    weight_count = sum(parameter.numel() for parameter in task().parameters())
+    assert (first, sum(others)) == (2 * weight_count, weight_count)
+    assert max(others) <= 1.15 * weight_count / 2
+
+
 def test_training_goes_on_while_a_checkpoint_is_written_from_a_copy(fit, monkeypatch):
     write, trained_on = _storage.Location.write, threading.Event()
 

@@ -133,7 +133,7 @@ def test_failures_without_progress_are_bounded(run):
     )
 
 
-def test_snapshots_are_spaced_to_cost_2_percent_of_the_time_whatever_one_odd_measurement_says():
+def test_snapshots_are_spaced_to_cost_1_percent_of_the_time_whatever_one_odd_measurement_says():
     pacer = pacing.SnapshotPacer()
 
     def steps_after(cost, first_step=0.25):
@@ -141,7 +141,7 @@ def test_snapshots_are_spaced_to_cost_2_percent_of_the_time_whatever_one_odd_mea
         pacer.note_step(first_step)
         return next(count for count in range(1, 999) if pacer.is_due() or pacer.note_step(0.25))
 
-    assert [steps_after(cost) for cost in (5, 0.25, 0.25, 600, 0.25, 0.001)] == [4, 50, 50, 50, 50, 4]
+    assert [steps_after(cost) for cost in (5, 0.25, 0.25, 600, 0.25, 0.001)] == [4, 100, 100, 100, 100, 4]
     assert steps_after(0.001, first_step=600) == 2
 
 

@@ -121,10 +121,11 @@ class RayCrew:
         self._calls, results = dict(calls), {}
         stall = StallWatch(self._roster.time, self._cluster)
         while self._calls:
-            for ref in finished(list(self._calls), _TICK_SECONDS):
+            for ref in (done := finished(list(self._calls), _TICK_SECONDS)):
                 results[ref] = self._fetch(self._calls.pop(ref), ref)
             self.watch()
-            tick()
+            if not done:  # once calls end, the workers stand idle while the driver works
+                tick()
             if stall.is_deadlock(self._group, list(self._calls.values())):
                 self._break({}, "the workers are alive, but can't reach each other")
         return [results[ref] for ref in calls]

@@ -5,13 +5,13 @@ from collections import deque
 
 from raytrainer._errors import ClusterError
 
-_SHARE_OF_TIME = 0.02
+_SHARE_OF_TIME = 0.01
 _LEAST_SECONDS_APART = 1.0
 _MOST_CREDITED_DELAY = 0.5
 
 
 class SnapshotPacer:
-    """Spaces snapshots so that they cost about 2% of the time in steps.
+    """Spaces snapshots so that they cost about 1% of the time in steps.
 
     One odd measurement, as of a laptop that slept, moves the next snapshot only a little.
     """

@@ -42,6 +42,7 @@ class Engine(Replica):
         stopwatch: Stopwatch,
     ) -> None:
         super().__init__(task, plan, device, group, stopwatch)
+        self.sharded = sharded
         self._materialize_lazy_modules(sample)
         self._parameters = list(task.parameters())
         self.buffers = Buffers(task)

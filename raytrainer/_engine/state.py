@@ -29,7 +29,10 @@ def capture(engine: Engine) -> State:
     """This worker's part of the state. It refers to live tensors: copy it before the next step."""
     rank = engine.group.rank
     weights = engine.task.state_dict()
-    state = _share_of_weights(_by_plain_name(weights), rank, engine.group.size)
+    # In main mode rank 0 has all the optimizer state to copy, so the others store the weights.
+    ranks = range(engine.group.size)
+    storers = ranks if engine.sharded else ranks[1:] or ranks
+    state = _share_of_weights(_by_plain_name(weights), rank, storers)
     for slot in engine.optimizers.slots.values():
         state |= _owned_state(engine.optimizers, slot)
         if rank == 0:
@@ -114,8 +117,8 @@ def _by_plain_name(values: dict[str, Any]) -> dict[str, Any]:
     return {plain_name(name): value for name, value in values.items()}
 
 
-def _share_of_weights(weights: dict[str, Any], rank: int, size: int) -> State:
-    """All replicas are equal, so each worker stores a share of the weights, whatever the mode."""
+def _share_of_weights(weights: dict[str, Any], rank: int, storers: range) -> State:
+    """All replicas are equal, so any worker can store any of the weights."""
     values: dict[str, Any] = {}
     first_name: dict[Any, str] = {}
     for name, value in weights.items():
@@ -127,8 +130,8 @@ def _share_of_weights(weights: dict[str, Any], rank: int, size: int) -> State:
         Ownable(k, tuple(v.shape), True) if _is_dense(v) else Ownable(k, ()) for k, v in values.items()
     ]
     state: State = {}
-    for shard in assign_owners(ownables, size):
-        if shard.owner == rank:
+    for shard in assign_owners(ownables, len(storers)):
+        if storers[shard.owner] == rank:
             value = values[shard.name]
             if shard.rows is None:
                 state["model", shard.name] = value
