@@ -27,7 +27,7 @@ from support.processes import Child, wait_until
 Contender = dict[str, Any]
 """A script in contenders/, and its options."""
 
-_TURN_SECONDS, _TURNS_PER_REPEAT = 2.0, 2
+_TURN_SECONDS, _WARM_UP_TURNS = 2.0, 2
 
 
 class Line(NamedTuple):
@@ -122,7 +122,9 @@ class Timing(NamedTuple):
     last_step: int
 
 
-def take_turns(scratch: Path, contenders: Mapping[str, Contender], repeats: int) -> dict[str, Timing]:
+def take_turns(
+    scratch: Path, contenders: Mapping[str, Contender], repeats: int, turns: int = 2
+) -> dict[str, Timing]:
     with ExitStack() as stack:
         jobs = {}
         for name, contender in contenders.items():
@@ -132,8 +134,8 @@ def take_turns(scratch: Path, contenders: Mapping[str, Contender], repeats: int)
             jobs[name].await_step(head_start)
             jobs[name].freeze()
         marks, used = defaultdict[str, list[float]](list), {}
-        for _ in range(1 + repeats):  # the first is to warm up
-            for _ in range(_TURNS_PER_REPEAT):
+        for count in [_WARM_UP_TURNS] + [turns] * repeats:
+            for _ in range(count):
                 for job in jobs.values():
                     job.take_turn(_TURN_SECONDS)
             for name, job in jobs.items():

@@ -22,7 +22,7 @@ CONTENDERS: dict[str, Contender] = {
     "DDP with next to no model": {"script": "plain_torch", "kind": "ddp", "work": "50 small tensors"},
     "raytrainer with next to no model": {"script": "ours", "work": "50 small tensors"},
 }
-STEPS_APART, SAVES = 20, 5
+STEPS_APART, SAVES = 20, 11
 
 
 def peaks(scratch: Path, contender: Contender, workers: int) -> str:
