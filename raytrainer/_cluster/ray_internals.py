@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-import ray._private.node
 import ray._private.ray_constants
 import ray._private.services
 import ray._private.state
@@ -47,8 +46,6 @@ def starting_privately() -> Iterator[None]:
         stack.enter_context(patch.object(constants, "ENABLE_RAY_CLUSTER", False))
         # With the dashboard off, its process would still start, and ask the cloud's metadata addresses where it is.
         stack.enter_context(patch.object(services, "start_api_server", lambda *_, **__: ("", None)))
-        # No node can be added, so the autoscaler would only take time from the workers.
-        stack.enter_context(patch.object(ray._private.node.Node, "start_monitor", lambda _: None))
         # `timeout` and shells signal a whole group, and workers that die with the driver can't save. Only
         # on Linux does the kernel still end Ray's processes when the driver is killed.
         if sys.platform == "linux":

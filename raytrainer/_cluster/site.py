@@ -31,12 +31,13 @@ class RaySite:
     def __init__(self, stack: ExitStack, plan: Plan, cluster: Cluster, warn: Warn = lambda _: None) -> None:
         self._stack, self._plan, self._cluster, self._warn = stack, plan, cluster, warn
         self._placement: Placement | None = None
+        self._streams = False
         self._own = stack.enter_context(runtime.connected(cluster))
         stack.enter_context(ray_internals.without_alarms())
 
     def place(self, train: Source | None = None, *, read_once: Sequence[Source]) -> Placement:
-        capacity = runtime.capacity(own=self._own)
-        placement = place(self._cluster, capacity, streams=train is not None and feeds.streams(train))
+        self._streams = train is not None and feeds.streams(train)
+        placement = place(self._cluster, runtime.capacity(own=self._own), streams=self._streams)
         # A pipeline with actors of its own needs more than the one CPU that the workers would leave.
         may_need_more = any(map(feeds.streams, read_once))
         self._placement = replace(placement, leaves_cpu=False) if may_need_more else placement
@@ -51,7 +52,7 @@ class RaySite:
         else:
             opened = open_feeds(lambda: None)  # first, while Ray Data still finds a CPU
             crew = self._start_crew(recipe, make_crew)
-        if self._own:  # no data set is older than this Ray, so none is running
+        if self._own and not self._streams:  # so Ray Data's work is done
             ray_internals.dismiss_data_helpers()
         return crew, opened
 

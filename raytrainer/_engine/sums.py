@@ -61,7 +61,7 @@ class GradientSum:
 
 
 class OverlappedSum(GradientSum):
-    """Sends each bucket as soon as the last micro-batch's backward pass has filled it and all before it."""
+    """Over a network, sends each bucket once the last backward pass has filled it and all before it."""
 
     def __init__(self, exchange: Exchange, shares: Sequence[range]) -> None:
         super().__init__(exchange, shares)

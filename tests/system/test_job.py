@@ -73,7 +73,7 @@ rt.fit(Mlp, "rows.parquet", plan=plan, run=run, callbacks=[count])
             with suppress(psutil.NoSuchProcess):
                 commands.append(" ".join(process.cmdline()))
         assert any("ray::WorkerActor" in command for command in commands), job.output
-        return [command for command in commands if re.search(r"^ray::(_|IDLE)|/monitor\.py", command)]
+        return [command for command in commands if command.startswith(("ray::_", "ray::IDLE"))]
 
     env = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
     with Child([sys.executable, "-c", script], tmp_path / "output", env=env, cwd=tmp_path) as job:
@@ -81,6 +81,26 @@ rt.fit(Mlp, "rows.parquet", plan=plan, run=run, callbacks=[count])
         wait_until(lambda: not leftovers(), "Ray Data's helpers and idle processes to end", every=0.5)
         (tmp_path / "count").touch()
         job.wait_for("counted 5")
+
+
+def test_a_lazy_data_set_that_has_outlived_its_ray_streams_undisturbed_in_a_new_one(tmp_path):
+    script = """
+import ray.data, raytrainer as rt
+from support.tasks import Mlp, table
+
+def block(_):
+    return table()
+
+ray.init("local", num_cpus=1, include_dashboard=False)
+lazy = ray.data.range(50, override_num_blocks=50).map_batches(block, batch_size=None)
+ray.shutdown()
+plan, run = rt.Plan(batch_size=12, epochs=1, shuffle=False), rt.Run(storage="runs", track=False)
+rt.fit(Mlp, lazy, plan=plan, run=run)
+"""
+    env = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    with Child([sys.executable, "-c", script], tmp_path / "output", env=env, cwd=tmp_path) as job:
+        assert job.process.wait(240) == 0, job.output
+    assert "Unhandled error" not in job.output
 
 
 def test_a_local_run_calls_nobody_though_nothing_tells_it_not_to(tmp_path):
