@@ -28,6 +28,8 @@ Contender = dict[str, Any]
 """A script in contenders/, and its options."""
 
 _TURN_SECONDS, _WARM_UP_TURNS = 2.0, 2
+# One turn's speed varies by over 10%, and on the transformer the contenders are closer than that.
+_TURNS_PER_REPEAT = defaultdict(lambda: 2, {"3M transformer": 10})
 
 
 class Line(NamedTuple):
@@ -122,9 +124,8 @@ class Timing(NamedTuple):
     last_step: int
 
 
-def take_turns(
-    scratch: Path, contenders: Mapping[str, Contender], repeats: int, turns: int = 2
-) -> dict[str, Timing]:
+def take_turns(scratch: Path, contenders: Mapping[str, Contender], repeats: int) -> dict[str, Timing]:
+    turns = max(_TURNS_PER_REPEAT[contender["work"]] for contender in contenders.values())
     with ExitStack() as stack:
         jobs = {}
         for name, contender in contenders.items():

@@ -1,5 +1,6 @@
 """Each worker's peak memory beside DDP's and ZeRO's, and a checkpoint's stall beside `torch.save`."""
 
+import os
 import statistics
 import time
 from pathlib import Path
@@ -39,11 +40,13 @@ def blocking_saves(scratch: Path) -> list[float]:
     optimizer = torch.optim.AdamW(model.parameters())
     model(torch.ones(1, workload.PIXELS)).sum().backward()
     optimizer.step()
-    seconds = []
-    for number in range(SAVES):
+    seconds, file = [], scratch / "state.pt"
+    os.sync()  # pages that are still to be written would slow it, as would its own earlier files
+    for _ in range(SAVES):
         began = time.perf_counter()
-        torch.save((model.state_dict(), optimizer.state_dict()), scratch / f"{number}.pt")
+        torch.save((model.state_dict(), optimizer.state_dict()), file)
         seconds.append(time.perf_counter() - began)
+        file.unlink()
     return seconds
 
 

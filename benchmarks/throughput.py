@@ -40,8 +40,6 @@ RACES = [
     *(("18M MLP", heat) for heat in ("beside DDP", "beside the others")),
     *(("3M transformer", heat) for heat in HEATS),
 ]
-# One turn's speed varies by over 10%, and on the transformer the contenders are closer than that.
-TURNS_PER_REPEAT = {"18M MLP": 2, "3M transformer": 10}
 
 
 def row_of(name: str, timings: dict[str, Timing]) -> dict[str, object]:
@@ -63,7 +61,7 @@ def main(repeats: int = 3) -> None:
     with scratch_folder() as scratch:
         for work, heat in RACES:
             contenders = {name: each | {"work": work} for name, each in HEATS[heat].items()}
-            timings = take_turns(scratch, contenders, repeats, TURNS_PER_REPEAT[work])
+            timings = take_turns(scratch, contenders, repeats)
             report.table(f"{work}, {heat}", {name: row_of(name, timings) for name in timings})
             losses = {name: timing.loss for name, timing in timings.items() if name != LIMIT}
             check_same_loss(losses, 0.05)
