@@ -141,8 +141,22 @@ def test_snapshots_are_spaced_to_cost_1_percent_of_the_time_whatever_one_odd_mea
         pacer.note_step(first_step)
         return next(count for count in range(1, 999) if pacer.is_due() or pacer.note_step(0.25))
 
-    assert [steps_after(cost) for cost in (5, 0.25, 0.25, 600, 0.25, 0.001)] == [4, 100, 100, 100, 100, 4]
+    assert [steps_after(cost) for cost in (5, 5, 0.25, 600, 0.25, 0.001)] == [4, 4, 100, 100, 100, 4]
     assert steps_after(0.001, first_step=600) == 2
+
+
+@pytest.mark.parametrize(("failures", "steps_apart"), [(0, 100), (1, 100), (3, 82), (1000, 50)])
+def test_frequent_failures_bring_snapshots_closer_up_to_a_bound_on_their_cost(failures, steps_apart):
+    """With one in 833 s, and 0.25 s a snapshot, the best interval is the root of 2 x 0.25 x 833: 20.4 s."""
+    pacer = pacing.SnapshotPacer()
+    for _ in range(10_000):
+        pacer.note_step(0.25)
+    for _ in range(failures):
+        pacer.note_failure()
+    for _ in range(3):
+        pacer.charge(0.25)
+    steps = next(count for count in range(999) if pacer.is_due() or pacer.note_step(0.25))
+    assert steps == steps_apart
 
 
 def test_a_second_copy_goes_to_another_node_and_never_to_a_worker_that_leaves():

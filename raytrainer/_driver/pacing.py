@@ -1,17 +1,18 @@
 """The two budgets of recovery: how often to take a snapshot, and how many failures to put up with."""
 
+import math
 import statistics
 from collections import deque
 
 from raytrainer._errors import ClusterError
 
-_SHARE_OF_TIME = 0.01
+_LEAST_SHARE_OF_TIME, _MOST_SHARE_OF_TIME = 0.01, 0.02
 _LEAST_SECONDS_APART = 1.0
 _MOST_CREDITED_DELAY = 0.5
 
 
 class SnapshotPacer:
-    """Spaces snapshots so that they cost about 1% of the time in steps.
+    """Spaces snapshots so that they cost about 1% of the time in steps, and more where failures are frequent.
 
     One odd measurement, as of a laptop that slept, moves the next snapshot only a little.
     """
@@ -19,7 +20,8 @@ class SnapshotPacer:
     def __init__(self) -> None:
         self._step_seconds: deque[float] = deque(maxlen=9)
         self._seconds_to_go = _LEAST_SECONDS_APART
-        self._last_cost = 0.0
+        self._costs = deque([0.0], maxlen=3)  # the first two snapshots also pay for fresh pages
+        self._failures, self._seconds_in_steps = 0, 0.0
 
     @property
     def usual_step_seconds(self) -> float:
@@ -27,7 +29,12 @@ class SnapshotPacer:
 
     def note_step(self, seconds: float) -> None:
         self._step_seconds.append(seconds)
-        self._seconds_to_go -= min(seconds, self.usual_step_seconds + _MOST_CREDITED_DELAY)
+        credited = min(seconds, self.usual_step_seconds + _MOST_CREDITED_DELAY)
+        self._seconds_to_go -= credited
+        self._seconds_in_steps += credited
+
+    def note_failure(self) -> None:
+        self._failures += 1
 
     def is_due(self) -> bool:
         return self._seconds_to_go <= 0
@@ -37,8 +44,12 @@ class SnapshotPacer:
 
     def charge(self, seconds: float) -> None:
         """A snapshot has just held training up for this long."""
-        cost, self._last_cost = min(seconds, self._last_cost), seconds
-        self._seconds_to_go = max(_LEAST_SECONDS_APART, cost / _SHARE_OF_TIME)
+        self._costs.append(seconds)
+        cost = min(self._costs)
+        # Young's rule: a run loses least where snapshots cost as much as the steps that failures undo.
+        best_share = math.sqrt(cost * self._failures / (2 * max(1, self._seconds_in_steps)))
+        share = min(max(_LEAST_SHARE_OF_TIME, best_share), _MOST_SHARE_OF_TIME)
+        self._seconds_to_go = max(_LEAST_SECONDS_APART, cost / share)
 
 
 class FailureBudget:

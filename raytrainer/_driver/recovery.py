@@ -93,6 +93,7 @@ class Regrouper:
         self.formed = False
         log.warning("Lost the group at step %d: %s.", session.books.progress.step, loss)
         session.saver.salvage(patience=0)
+        self._pacer.note_failure()
         self._budget.spend(session.books.progress.step, str(loss))
         self._disrupt(str(loss), self._last_step_at)
 
