@@ -1,5 +1,6 @@
 """The same results through real Ray: actors, Ray Data, and a cluster with no CPU to spare."""
 
+import gc
 import os
 import signal
 import sys
@@ -68,6 +69,18 @@ def test_parquet_files_on_3_sharded_actors_match_a_plain_loop(fit, tmp_path):
     assert_matches_plain(result, task, plain_loop(task, table(508), epochs=1))
     assert set(seen) == {3}
     assert rt.load(task, ray.train.Checkpoint(result.checkpoint)).net[0].weight.shape == (16, 5)
+
+
+def test_an_actors_garbage_collections_skip_its_imports_but_not_its_task(fit):
+    class Inspecting(Mlp):
+        def compute_loss(self, batch):
+            visited = set(map(id, gc.get_objects()))
+            imports = {id(torch), id(sys.modules["torch._dynamo"])}
+            seen = {"task": float(id(self) in visited), "imports": float(len(imports & visited))}
+            return {"loss": super().compute_loss(batch), **seen}
+
+    result = fit(Inspecting, table(), workers=1, steps=1)
+    assert (curve(result, "train/task"), curve(result, "train/imports")) == ([1], [0])
 
 
 def test_stopped_mid_epoch_on_2_sharded_actors_and_resumed_on_3_main_it_matches(fit, tmp_path):

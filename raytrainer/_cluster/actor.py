@@ -1,5 +1,6 @@
 """The Ray actor around a worker."""
 
+import gc
 import os
 import sys
 import threading
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
+import torch
 
 from raytrainer._checkpoint.format import Receipt
 from raytrainer._checkpoint.store import check_shared
@@ -87,6 +89,11 @@ class WorkerActor:
         if recipe.probe:
             check_shared(recipe.probe, address)
         make_task, device = recipe.adopt()
+        if recipe.trained is None:  # the first optimizer imports for seconds, so do that before joining
+            torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
+        # While any actor waits for a node, Ray has all processes collect garbage every 10 s. Spare that the
+        # imports, but not the task: a regrouping must be able to free it.
+        gc.freeze()
         self._worker = (
             Worker(make_task, recipe.plan, device, sharded=recipe.sharded, address=address)
             if recipe.trained is None

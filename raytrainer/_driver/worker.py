@@ -29,7 +29,7 @@ from raytrainer._driver.spares import Spares
 from raytrainer._engine import state
 from raytrainer._engine.batches import StepRows
 from raytrainer._engine.clock import Stopwatch
-from raytrainer._engine.engine import Engine, warm_up
+from raytrainer._engine.engine import Engine
 from raytrainer._engine.group import Group, Rendezvous
 from raytrainer._engine.profile import Profile, profiling
 from raytrainer._engine.replica import Replica, build_task
@@ -108,7 +108,7 @@ class Worker:
     def prepare(self) -> None:
         """The slow part of joining, which needs no other worker."""
         self._fresh_task = self._build_task()
-        warm_up(self._fresh_task)
+        self._fresh_task.configure_metrics()  # the first metric imports for seconds
 
     def warm(self, view: View) -> None:
         self._loaders[_TRAIN].warm(view)

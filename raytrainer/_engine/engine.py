@@ -20,12 +20,6 @@ from raytrainer._engine.task import Task
 from raytrainer._settings import Plan
 
 
-def warm_up(task: Task) -> None:
-    """The first optimizer and the first metric import for seconds. A newcomer does that before it joins."""
-    torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
-    task.configure_metrics()
-
-
 class Engine(Replica):
     """All workers call `share_initial_weights`, `train_step` and `validate` together."""
 
