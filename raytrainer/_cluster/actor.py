@@ -16,6 +16,7 @@ import torch
 from raytrainer._checkpoint.format import Receipt
 from raytrainer._checkpoint.store import check_shared
 from raytrainer._cluster.recipe import Recipe
+from raytrainer._driver.blame import blaming
 from raytrainer._driver.scoring import Scorer
 from raytrainer._driver.worker import Heartbeat, Pulse, Worker
 from raytrainer._errors import Error, PeerLostError, TaskError
@@ -90,9 +91,10 @@ class WorkerActor:
             check_shared(recipe.probe, address)
         make_task, device = recipe.adopt()
         if recipe.trained is None:  # the first optimizer imports for seconds, so do that before joining
-            torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
-        # While any actor waits for a node, Ray has all processes collect garbage every 10 s. Spare that the
-        # imports, but not the task: a regrouping must be able to free it.
+            with blaming(lambda: f"The worker on {address}, loading torch's optimizers,"):
+                torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
+        # While any actor waits for a node, Ray has all processes collect garbage every 10 s. Keep what is
+        # imported so far out of that, but not the task: a regrouping must be able to free it.
         gc.freeze()
         self._worker = (
             Worker(make_task, recipe.plan, device, sharded=recipe.sharded, address=address)

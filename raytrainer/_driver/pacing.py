@@ -20,7 +20,8 @@ class SnapshotPacer:
     def __init__(self) -> None:
         self._step_seconds: deque[float] = deque(maxlen=9)
         self._seconds_to_go = _LEAST_SECONDS_APART
-        self._costs = deque([0.0], maxlen=3)  # the first two snapshots also pay for fresh pages
+        # The least of these counts. The zero hides the first two snapshots, which also pay for fresh pages.
+        self._costs = deque([0.0], maxlen=3)
         self._failures, self._seconds_in_steps = 0, 0.0
 
     @property

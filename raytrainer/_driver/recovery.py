@@ -90,10 +90,11 @@ class Regrouper:
 
     def lost(self, loss: WorkersLostError) -> None:
         session = self._session
+        if self.formed:  # a further loss while regrouping undoes no further step
+            self._pacer.note_failure()
         self.formed = False
         log.warning("Lost the group at step %d: %s.", session.books.progress.step, loss)
         session.saver.salvage(patience=0)
-        self._pacer.note_failure()
         self._budget.spend(session.books.progress.step, str(loss))
         self._disrupt(str(loss), self._last_step_at)
 
