@@ -21,7 +21,7 @@ from raytrainer._data.feed import LocalBlock, View
 from raytrainer._data.fingerprint import fingerprint, leading
 from raytrainer._data.loader import Loader
 from raytrainer._data.order import Order
-from raytrainer._engine.batches import move
+from raytrainer._engine.batches import default_collate, move
 from support.plain import assert_matches_plain, plain_loop
 from support.processes import wait_until
 from support.tasks import Mlp, table
@@ -74,6 +74,39 @@ def test_floats_take_torchs_default_type(fit):
     torch.set_default_dtype(torch.float32)
     batch = first_batch(fit, table())
     assert (batch["x"].dtype, batch["x"].shape, batch["y"].dtype) == (torch.float32, (12, 5), torch.int64)
+
+
+@pytest.mark.parametrize(
+    ("values", "warnings"),
+    [
+        ([2**24 + 1, None], 1),
+        ([[-(2**24) - 1, None], [1]], 1),
+        ([1_700_000_001.0, 0.5], 1),
+        ([2**24 + 1, 1], 0),
+        ([2**24, 2**40, None], 0),
+        ([2**24 + 0.5, float("inf"), float("nan")], 0),
+    ],
+)
+def test_the_default_batch_warns_once_where_it_rounds_whole_numbers(caplog, request, values, warnings):
+    torch.set_default_dtype(torch.float32)
+    for _ in range(2):
+        default_collate({request.node.name: to_numpy(pa.array(values))})
+    assert caplog.text.count(f"{request.node.name!r} has whole numbers that torch.float32 rounds") == warnings
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([2**53 + 1, None]),
+        pa.array([-(2**63) + 1, None, 0]),
+        pa.array([2**64 - 1, None], pa.uint64()),
+        pa.array([2**53 + 1, None]).dictionary_encode(),
+        pa.array([[2**53 + 1, None], [1, 2]]),
+        pa.array([[2**53 + 1], [None, 2]]),
+    ],
+)
+def test_integers_with_gaps_that_no_float_holds_stay_exact(column):
+    assert default_collate({"id": to_numpy(column)})["id"] == column.to_pylist()
 
 
 def test_a_pandas_frame_trains_like_its_table(fit):

@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+_EXACT_IN_FLOAT64 = 2**53
+
 
 def to_numpy(column: pa.Array) -> np.ndarray:
     """A writable array. Lists of numbers stack where all have one shape, and else stay a row each."""
@@ -17,7 +19,7 @@ def to_numpy(column: pa.Array) -> np.ndarray:
         return to_numpy(column.dictionary_decode())
     if is_list(kind) and _holds_numbers(kind):
         return _nested_to_numpy(column)
-    if pa.types.is_nested(kind):
+    if pa.types.is_nested(kind) or _floats_would_round(column):
         return _objects(column.to_pylist())
     return np.array(column.to_numpy(zero_copy_only=False))
 
@@ -66,6 +68,13 @@ def join(pieces: Sequence[pa.Array]) -> np.ndarray:
 
 def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def _floats_would_round(column: pa.Array) -> bool:
+    """NumPy holds integers with gaps as float64."""
+    if not column.null_count or not pa.types.is_integer(column.type):
+        return False
+    return any(abs(end or 0) > _EXACT_IN_FLOAT64 for end in pc.min_max(column).as_py().values())
 
 
 def _is_compound(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from functools import cache
 from itertools import chain, pairwise
@@ -9,6 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,19 +27,40 @@ class StepRows:
 
 
 def default_collate(columns: dict[str, np.ndarray]) -> dict[str, Any]:
-    return {name: _collate_column(column) for name, column in columns.items()}
+    return {name: _collate_column(name, column) for name, column in columns.items()}
 
 
-def _collate_column(column: Any) -> Any:
+def _collate_column(name: str, column: Any) -> Any:
     if not isinstance(column, np.ndarray):
         return column
     if column.dtype.kind in "OUS":
-        return [_collate_column(item) for item in column.tolist()]
+        return [_collate_column(name, item) for item in column.tolist()]
     if column.dtype.kind not in "biufc":
         return column
     dtype = torch.get_default_dtype() if column.dtype.kind == "f" else None
+    if dtype and _rounds_whole_numbers(column, dtype):
+        _warn_of_rounding(name, dtype)
     # A copy, not a view: kernels may round differently where memory is aligned differently.
     return torch.from_numpy(column).to(dtype=dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _rounds_whole_numbers(column: np.ndarray, dtype: torch.dtype) -> bool:
+    """Ids and times that arrive as floats, as integers with gaps do. Fractions are expected to round."""
+    if column.itemsize <= dtype.itemsize:
+        return False
+    large = column[np.abs(column) > 2 / torch.finfo(dtype).eps]
+    whole = torch.from_numpy(large[large == np.floor(large)])
+    return not whole.to(dtype).to(whole.dtype).equal(whole)
+
+
+@cache  # once in each process
+def _warn_of_rounding(name: str, dtype: torch.dtype) -> None:
+    log.warning(
+        "The column %r has whole numbers that %s rounds. They arrive as floats, as integers with missing "
+        "values do. If they must stay exact, store them as integers without gaps, or override Task.collate.",
+        name,
+        dtype,
+    )
 
 
 def move(batch: Any, device: torch.device) -> Any:
