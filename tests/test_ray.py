@@ -13,12 +13,15 @@ from functools import partial
 
 import numpy as np
 import psutil
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import ray
 import ray.data
 import ray.train
 import torch
+from fsspec.implementations.local import LocalFileSystem
+from pyarrow.fs import FSSpecHandler, PyFileSystem
 
 import raytrainer as rt
 from raytrainer._cluster import catalogs, feeds, ray_internals
@@ -28,7 +31,7 @@ from raytrainer._driver import recovery
 from support.files import WRITERS
 from support.plain import assert_matches_plain, assert_same_run, curve, interrupted, plain_loop
 from support.pool import split_settings
-from support.processes import is_running, wait_until
+from support.processes import die_once, is_running, wait_until
 from support.tasks import Mlp, Noisy, adamw, table
 
 
@@ -240,6 +243,55 @@ def test_files_that_do_not_fit_stream_through_a_reader_that_may_die(fit, tmp_pat
     assert_same_run(
         fit(Noisy, file, file, workers=2, callbacks=[kill_the_reader], **settings), expected, Noisy
     )
+
+
+def parquet_that_kills_its_lister(folder, rows, files, fatal, marker):
+    class Fatal(FSSpecHandler):
+        def open_input_file(self, path):
+            if psutil.Process().name().startswith("ray::Footer") and path.endswith(f"{fatal:02}.parquet"):
+                die_once(marker)
+            return super().open_input_file(path)
+
+    folder.mkdir()
+    marker.touch()
+    each = len(rows) // files
+    for number in range(files):
+        pq.write_table(rows.slice(number * each, each), folder / f"{number:02}.parquet")
+    return ray.data.read_parquet(str(folder), filesystem=PyFileSystem(Fatal(LocalFileSystem())))
+
+
+def test_training_outlives_an_actor_that_ray_data_started_for_it(fit, tmp_path):
+    lazy = parquet_that_kills_its_lister(tmp_path / "rows", table(), 1, 0, tmp_path / "doomed")
+    assert_same_run(fit(Mlp, lazy, epochs=1), fit(Mlp, table(), epochs=1), Mlp)
+    assert not (tmp_path / "doomed").exists()
+
+
+@pytest.mark.parametrize("read", [feeds._Execution.whole, list])
+def test_a_listing_that_dies_at_a_late_file_repeats_no_rows(tmp_path, read):
+    rows = pa.table({"id": range(600)})
+    lazy = parquet_that_kills_its_lister(tmp_path / "rows", rows, 60, 55, tmp_path / "doomed")
+    blocks = read(feeds._Execution(lazy))
+    assert sorted(id for block in blocks for id in block.load()["id"].to_pylist()) == list(range(600))
+    assert not (tmp_path / "doomed").exists()
+
+
+@pytest.mark.parametrize(("blocks_before", "runs"), [(0, 1 + feeds._RESTARTS), (1, 1)])
+def test_a_stream_starts_over_only_before_its_first_block_and_not_for_ever(monkeypatch, blocks_before, runs):
+    started = []
+
+    @ray.remote(num_cpus=0)
+    def call_a_lost_actor():
+        raise ray.exceptions.ActorDiedError
+
+    def bundles():
+        started.append(True)
+        yield from list(ray.data.from_arrow(table()).iter_internal_ref_bundles())[:blocks_before]
+        ray.get(call_a_lost_actor.remote())
+
+    monkeypatch.setattr(ray_internals, "execute", lambda _: (bundles(), lambda _: None))
+    with pytest.raises(rt.DataError, match="An actor that it calls was lost"):
+        list(feeds._Execution(ray.data.range(1)))
+    assert len(started) == runs
 
 
 def test_text_files_and_a_torch_data_set_are_read_on_the_cluster(fit, tmp_path):

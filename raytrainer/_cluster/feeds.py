@@ -8,6 +8,7 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -27,6 +28,7 @@ from raytrainer._settings import Plan
 T = TypeVar("T")
 
 _TICK_SECONDS, _PATIENCE_SECONDS = 0.05, 20
+_RESTARTS = 3
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def read_once(dataset: Any, plan: Plan, idle: Callable[[], None]) -> IndexedFeed
 def blocks_of(dataset: Any, idle: Callable[[], None]) -> list[Block]:
     execution = _Execution(dataset)
     try:
-        return _await(in_background(lambda: [block for block in execution if block.rows]), idle)
+        return _await(in_background(execution.whole), idle)
     finally:
         execution.close()
 
@@ -88,22 +90,24 @@ def in_order(dataset: Any) -> Any:
 
 class _Execution:
     def __init__(self, dataset: Any) -> None:
-        self._dataset = in_order(dataset)
+        self._dataset = dataset
         self._stop: Callable[[float], None] = lambda _: None
         self._cancelled = False
         self._starting = threading.Lock()
 
     def __iter__(self) -> Iterator[Block]:
+        """It starts over only until its first block is out, since the rows may then come in another order."""
+
+        def begin() -> Iterator[Block]:
+            blocks = self._run()
+            return chain(list(islice(blocks, 1)), blocks)
+
         with _blaming_the_pipeline():
-            with self._starting:
-                if self._cancelled:
-                    return None
-                bundles, self._stop = ray_internals.execute(self._dataset)
-            if self._cancelled:
-                return self._stop(0)
-            for bundle in bundles:
-                for ref, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
-                    yield RayBlock(ref, metadata.num_rows)
+            yield from self._outliving_actors(begin)
+
+    def whole(self) -> list[Block]:
+        with _blaming_the_pipeline():
+            return self._outliving_actors(lambda: list(self._run()))
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -115,6 +119,33 @@ class _Execution:
         if self._starting.acquire(timeout=_PATIENCE_SECONDS):
             self._starting.release()
         self._stop(_PATIENCE_SECONDS)
+
+    def _outliving_actors(self, attempt: Callable[[], T]) -> T:
+        """Ray never restarts the actors with which `read_parquet` lists files.
+
+        Ray Data's `retried_map_errors` is no remedy: a listing that is retried that way repeats files.
+        """
+        for _ in range(_RESTARTS):
+            try:
+                return attempt()
+            except RayActorError as error:
+                if error.actor_init_failed:
+                    raise
+            self._stop(_PATIENCE_SECONDS)
+        return attempt()
+
+    def _run(self) -> Iterator[Block]:
+        with self._starting:
+            if self._cancelled:
+                return None
+            dataset = in_order(self._dataset)
+            bundles, self._stop = ray_internals.execute(dataset)
+        if self._cancelled:
+            return self._stop(0)
+        for bundle in bundles:
+            for ref, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
+                if metadata.num_rows:
+                    yield RayBlock(ref, metadata.num_rows)
 
 
 @contextmanager
@@ -199,7 +230,10 @@ def _as_data_error(error: Exception) -> DataError:
     first = re.split(r"\n+The above exception was the direct cause", text)[0]
     frames = re.split(r"\n(?=  File )", first)
     own = [frame for frame in frames[1:-1] if not re.match(r'  File "[^"]*\bray/', frame)]
-    return DataError("The data pipeline raised:\n\n" + "\n".join([*own, frames[-1]]).rstrip())
+    message = "The data pipeline raised:\n\n" + "\n".join([*own, frames[-1]]).rstrip()
+    if isinstance(error, RayActorError) and not error.actor_init_failed:
+        message += "\n\nAn actor that it calls was lost. The same command goes on from the last checkpoint."
+    return DataError(message)
 
 
 @contextmanager

@@ -46,6 +46,12 @@ def wait_until(condition, what, seconds=120, every=0.02):
     return value
 
 
+def die_once(marker):
+    with contextlib.suppress(FileNotFoundError):
+        marker.unlink()
+        psutil.Process().kill()
+
+
 def is_running(process):
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

@@ -1,7 +1,6 @@
 """Real signals to real workers and nodes. Every run must end in the bits of the uninterrupted one."""
 
 import os
-import signal
 import time
 from contextlib import suppress
 from functools import partial
@@ -19,7 +18,7 @@ from raytrainer._data import opening
 from support.nodes import Director, Nodes, Unhurried
 from support.plain import assert_same_run
 from support.pool import split_settings
-from support.processes import is_running, wait_until
+from support.processes import die_once, is_running, wait_until
 from support.tasks import table
 
 TRAIN, VALID = table(2400), table(50, seed=1)
@@ -128,12 +127,6 @@ def test_a_frozen_worker_is_put_out_and_replaced_but_slow_ones_are_not(nodes, pl
     (recovery,) = play(script, task=Slow, workers=2, hang_timeout=5)
     assert "sent no heartbeat for 5 s" in recovery.cause
     assert "Waiting for workers. 1 of the 2 needed are ready" in caplog.text
-
-
-def die_once(marker):
-    with suppress(FileNotFoundError):
-        marker.unlink()
-        os.kill(os.getpid(), signal.SIGKILL)
 
 
 class Doomed(Unhurried):
