@@ -49,6 +49,10 @@ class DrillCrew(RayCrew):
         self._on_strike = on_strike
         self._due = deque([*faults, Fault(faults[-1].step + 1, "add", 0)])
 
+    def await_workers(self, count: int, idle: Callable[[], None]) -> None:
+        # With a straggler, the first change of the group would be one that no seed scheduled.
+        super().await_workers(count if self._generation else max(count, min(2, self.most)), idle)
+
     def train(self, span: Span, on_pulse: Callable[[Pulse], bool]) -> Profile | None:
         if self._due and span.step >= self._due[0].step:
             if len(self._group) < min(2, self.most):

@@ -19,6 +19,30 @@ rt.fit(Forgetful, table(), plan=rt.Plan(batch_size=10, micro_batch_size=5, epoch
 raise AssertionError("the job went on")
 """
 
+STAGGERED = """
+import itertools, os, time
+from contextlib import suppress
+
+import ray
+import raytrainer as rt
+from support.tasks import Mlp, table
+
+TICKET = os.path.join(os.path.dirname(__file__), "ticket")
+
+def take_ticket():
+    for number in itertools.count():
+        with suppress(FileExistsError):
+            os.mkdir(f"{TICKET} {number}")
+            return number
+
+def make_task():
+    if ray.is_initialized() and ray.get_runtime_context().get_actor_id() and take_ticket() % 2:
+        time.sleep(4)  # every other worker starts slowly
+    return Mlp()
+
+rt.fit(make_task, table(), plan=rt.Plan(batch_size=10, micro_batch_size=5, epochs=4))
+"""
+
 
 def drilled(tmp_path, *arguments):
     with Child([program("raytrainer"), "drill", *arguments], tmp_path / "log") as drill:
@@ -33,6 +57,13 @@ def test_the_digits_job_passes_and_leaves_nothing_stored(tmp_path):
     assert re.findall(r"(kill|freeze|drain|add) ", output) == ["kill", "add", "freeze", "add", "drain", "add"]
     assert "raylet" not in output
     assert list((tmp_path / "runs").iterdir()) == []
+
+
+def test_a_worker_that_starts_late_adds_nothing_to_the_schedule(tmp_path):
+    (tmp_path / "job.py").write_text(STAGGERED)
+    status, output = drilled(tmp_path, "--faults", "1", tmp_path / "job.py")
+    assert (status, re.findall(r"(kill|add) ", output)) == (0, ["kill", "add"])
+    assert (tmp_path / "ticket 1").exists()
 
 
 def test_a_task_with_hidden_state_fails(tmp_path):
