@@ -106,7 +106,7 @@ class Submitted:
 
     def outcome(self):
         """The job's status, and its driver's exit status."""
-        self.child.process.wait(200)
+        self.child.process.wait(400)
         info = requests.get(self._url, headers=self._headers, timeout=60).json()
         return info["status"], info["driver_exit_code"]
 

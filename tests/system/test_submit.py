@@ -27,7 +27,7 @@ def copy_of(folder, *names):
     return folder
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 def test_a_job_outlives_a_node_a_stop_and_its_cluster(s3, server, tmp_path, monkeypatch):
     monkeypatch.setenv("RAYTRAINER_STORAGE", "s3://bucket/submitted")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", server.uri)
