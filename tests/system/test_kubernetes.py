@@ -10,9 +10,10 @@ from mlflow import MlflowClient
 
 from support.kubernetes import api_server, only, operators_objections, pod_templates, render
 from support.mlflow import artifact_names, only_run
-from support.nodes import Nodes, Submitted
+from support.nodes import Nodes
 from support.processes import ROOT
 from support.servers import MlflowServer
+from support.submitted import Submitted
 
 OVERLAYS = sorted(f"overlays/{folder.name}" for folder in (ROOT / "k8s" / "overlays").iterdir())
 APPLY = ("apply", "--server-side", "--validate=strict", "--warnings-as-errors", "-f-")

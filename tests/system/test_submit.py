@@ -13,9 +13,10 @@ from mlflow import MlflowClient
 
 import raytrainer as rt
 from support.mlflow import artifact_names, only_run
-from support.nodes import Nodes, Submitted
+from support.nodes import Nodes
 from support.plain import curve, weights
 from support.processes import ROOT, is_running, python_without_raytrainer, wait_until
+from support.submitted import Submitted
 from support.tasks import table
 
 NOISE = r"INFO|WARN|Warning|Traceback|pid=|\x1b|\r"
