@@ -2,12 +2,15 @@ import os
 import secrets
 import shutil
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 
 from support.pool import Pool
+
+pytest_plugins = ["support.timeouts"] if find_spec("psutil") else []  # the gpu tests run without it
 
 
 def pytest_configure(config):

@@ -9,10 +9,13 @@ import sysconfig
 import time
 import venv
 from pathlib import Path
+from typing import ClassVar
 
 import psutil
 
 ROOT = Path(__file__).parents[2]
+timeout_listeners = []
+"""Functions to call when a wait times out, before its exception ends the processes that it waited for."""
 
 
 def program(name):
@@ -41,9 +44,16 @@ def python_without_raytrainer(folder):
 def wait_until(condition, what, seconds=120, every=0.02):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        if time.monotonic() >= deadline:
+            _announce_timeout()
+            raise AssertionError(f"timed out waiting for {what}")
         time.sleep(every)
     return value
+
+
+def _announce_timeout():
+    for listener in timeout_listeners:
+        listener()
 
 
 def die_once(marker):
@@ -59,19 +69,34 @@ def is_running(process):
         return False
 
 
+class _Popen(psutil.Popen):
+    def wait(self, timeout=None):
+        try:
+            return super().wait(timeout)
+        except psutil.TimeoutExpired:
+            _announce_timeout()
+            raise
+
+
 class Child:
     """A command in a session of its own, with its output in a file."""
 
+    live: ClassVar[list["Child"]] = []
+    """Those not yet killed. One that has ended by itself stays, since its log may explain a timeout."""
+
     def __init__(self, command, log, **options):
         self.log = Path(log)
+        self.logs = [self.log]
+        """The files that a timeout's report shows."""
         with self.log.open("w") as output:
-            self.process = psutil.Popen(
+            self.process = _Popen(
                 list(map(str, command)),
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
                 **options,
             )
+        Child.live.append(self)
 
     def __enter__(self):
         return self
@@ -99,6 +124,8 @@ class Child:
         family = self.send_all(9)
         self.process.wait()
         wait_until(lambda: not any(map(is_running, family)), "killed processes to end")
+        with contextlib.suppress(ValueError):
+            Child.live.remove(self)
 
     def wait_for(self, text):
         wait_until(lambda: text in self.output or self.process.poll() is not None, repr(text))

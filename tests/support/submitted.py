@@ -28,6 +28,7 @@ class Submitted:
         self._headers = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
         nodes._children.append(self.child)
         self._logs = nodes.head.log.parent / "session_latest" / "logs" / f"job-driver-{self.id}.log"
+        self.child.logs.append(self._logs)
 
     @property
     def log(self):
