@@ -38,10 +38,14 @@ class Artifacts:
             self._repository.log_artifact(local.path, folder)
 
     def upload_checkpoint(self, folder: Location, between_files: Callable[[], None]) -> None:
+        """Skips the files that an earlier try sent. Sending them again would pass for progress for ever."""
+        target = f"{CHECKPOINTS}/{folder.name}"
+        sent = self._sizes(target) if folder.name in self._checkpoints else {}
         self._checkpoints[folder.name] = False
         for name in Checkpoint.open(folder).file_names():
-            self.upload(folder / name, f"{CHECKPOINTS}/{folder.name}")
-            between_files()
+            if name not in sent or sent[name] != (folder / name).size():
+                self.upload(folder / name, target)
+                between_files()
         self._checkpoints[folder.name] = True
 
     def prune(self, kept: Sequence[str]) -> None:
@@ -57,7 +61,9 @@ class Artifacts:
     @cached_property
     def _checkpoints(self) -> dict[str, bool]:
         """Each folder, and whether it is whole."""
-        return {name: MANIFEST in self._names(f"{CHECKPOINTS}/{name}") for name in self._names(CHECKPOINTS)}
+        return {name: MANIFEST in self._sizes(f"{CHECKPOINTS}/{name}") for name in self._sizes(CHECKPOINTS)}
 
-    def _names(self, folder: str) -> list[str]:
-        return [os.path.basename(entry.path) for entry in self._repository.list_artifacts(folder)]
+    def _sizes(self, folder: str) -> dict[str, int | None]:
+        """The size of each entry, by its name. A folder has none."""
+        entries = self._repository.list_artifacts(folder)
+        return {os.path.basename(entry.path): entry.file_size for entry in entries}

@@ -151,7 +151,6 @@ class Tracker(Reporter):
                 self._mirror(run)
                 if status:
                     if self._model and self._model_checkpoint:
-                        self._last_success = time.monotonic()
                         run.log_model(self._model, self._model_checkpoint)
                     return
                 self._failures = 0
