@@ -2,9 +2,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
-FASHION ?= $(firstword $(wildcard /usr/share/datasets/fashion-mnist) ~/.raytrainer/data/fashion-mnist)
+BENCHMARKS := throughput chart one_worker short_run recovery memory growth data sizes soak
 
-.PHONY: install demo test test-system lint format bench
+.PHONY: install demo test test-system lint format bench $(BENCHMARKS:%=bench-%)
 
 install: $(INSTALLED)
 
@@ -32,14 +32,9 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
+# One after the other, also under `make -j`: each needs the machine to itself.
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/throughput.py
-	$(BIN)/python benchmarks/chart.py
-	$(BIN)/python benchmarks/one_worker.py --actor
-	$(BIN)/python benchmarks/short_run.py --fashion $(FASHION)
-	$(BIN)/python benchmarks/recovery.py
-	$(BIN)/python benchmarks/memory.py
-	$(BIN)/python benchmarks/growth.py
-	$(BIN)/python benchmarks/data.py --fashion $(FASHION)
-	$(BIN)/python benchmarks/sizes.py
-	$(BIN)/python benchmarks/soak.py
+	set -e; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py; done
+
+$(BENCHMARKS:%=bench-%): bench-%: $(INSTALLED)
+	$(BIN)/python benchmarks/$*.py $(ARGS)

@@ -12,12 +12,15 @@ OURS, THEIRS = "#1f6feb", "#9aa4b0"
 
 
 def main() -> None:
-    tables = json.loads((FOLDER / "throughput.json").read_text())
+    file = FOLDER / "throughput.json"
+    tables = json.loads(file.read_text()) if file.exists() else {}
     works = defaultdict[str, dict[str, float]](dict)
     for title, rows in tables.items():
         for name, row in rows.items():
             if RATIO in row:
                 works[title.partition(",")[0]][name] = 1 / row[RATIO]["median"] if row[RATIO] else 1
+    if not works:
+        raise SystemExit(f"{file} has no speeds to draw. Run `make bench-throughput` first.")
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
     figure = Figure(figsize=(11, 3.8), layout="constrained")
     for axes, (work, speeds) in zip(
@@ -32,6 +35,7 @@ def main() -> None:
         axes.spines[["top", "right"]].set_visible(False)
         axes.margins(x=0.1)
     figure.savefig(FOLDER / "throughput.svg", metadata={"Date": None, "Creator": None})
+    print(f"Drew {FOLDER / 'throughput.svg'}")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ import pyarrow.parquet as pq
 import ray
 import ray.data
 import torch
-from harness import peak_mib, unshared_mib
+from harness import FASHION, peak_mib, unshared_mib
 from report import Report
 
 import raytrainer as rt
@@ -134,13 +134,13 @@ def stream_an_epoch(files: list[str], lazy: bool, storage: str) -> dict[str, flo
     return {"Seconds": moments[1] - moments[0], **peaks}
 
 
-def resume_twice_over(files: list[str], storage: str) -> dict[str, float]:
+def resume_twice_over(files: list[str], storage: str, resumes: int) -> dict[str, float]:
     """Seconds from the call of fit to the first step's end. The two places take turns."""
     steps = len(files) * FILE_ROWS // BATCH
     places, seconds = {"1%": steps // 100, "90%": steps * 9 // 10}, {"1%": [], "90%": []}
     for name, step in places.items():
         fit(files, lambda event: None, storage, name, steps=step)
-    for trial in range(1, 4):
+    for trial in range(1, resumes + 1):
         for name, step in places.items():
 
             def note(times: list[float], began: float, event: Any) -> None:
@@ -168,8 +168,8 @@ def our_batches(data: Any, stack: contextlib.ExitStack) -> Callable[[int], Itera
     return epoch
 
 
-def loader_rates(fashion: Path, scratch: Path) -> dict[str, float]:
-    """Rows a second: the median of five epochs, after one to warm up. Each contender has the machine in turn."""
+def loader_rates(fashion: Path, scratch: Path, epochs: int) -> dict[str, float]:
+    """Rows a second: the median of the epochs, after one to warm up. Each contender has the machine in turn."""
     table = fashion_mnist.load_split(fashion, "train")
     pq.write_table(table, file := scratch / "fashion.parquet")
     images = np.asarray(table["image"].combine_chunks().flatten()).reshape(-1, 28, 28)
@@ -192,7 +192,7 @@ def loader_rates(fashion: Path, scratch: Path) -> dict[str, float]:
     for name, start in contenders.items():
         with contextlib.ExitStack() as stack:
             batches, seconds = start(stack), []
-            for epoch in range(6):
+            for epoch in range(1 + epochs):
                 began = time.perf_counter()
                 assert sum(len(batch["label"]) for batch in batches(epoch)) == len(table)
                 seconds.append(time.perf_counter() - began)
@@ -200,33 +200,38 @@ def loader_rates(fashion: Path, scratch: Path) -> dict[str, float]:
     return rates
 
 
-def main(fashion: Path = Path("~/.raytrainer/data/fashion-mnist")) -> None:
-    """Needs Linux, and 5 GB in the temporary folder.
+def main(
+    fashion: Path = FASHION, epochs: int = 2, multiples: tuple[int, ...] = (2,), resumes: int = 1
+) -> None:
+    """Times the loaders, streamed epochs and resumes. Needs Linux.
 
     Args:
         fashion: Where Fashion-MNIST is, or is downloaded to.
+        epochs: How many epochs of each loader to time.
+        multiples: The sizes of the streamed data, as multiples of the object store's 400 MiB. The largest is
+            written to the temporary folder.
+        resumes: How many resumes to time at each place.
     """
     report = Report("data")
     with tempfile.TemporaryDirectory() as scratch:
-        rates = apart(loader_rates, fashion.expanduser(), Path(scratch))
+        rates = apart(loader_rates, fashion.expanduser(), Path(scratch), epochs)
         first = next(iter(rates.values()))
         report.table(
             "Loader",
             {name: {"Rows/s": rate, "Over the first row": rate / first} for name, rate in rates.items()},
         )
 
-        files = write_files(Path(scratch), 10 * FILES_IN_STORE)
+        files = write_files(Path(scratch), max(multiples) * FILES_IN_STORE)
         rows = {
             f"{name}, {times} x the store": apart(
                 stream_an_epoch, files[: times * FILES_IN_STORE], lazy, f"{scratch}/runs"
             )
             for name, lazy in {"Parquet files": False, "Lazy data set": True}.items()
-            for times in (1, 10)
+            for times in multiples
         }
         report.table("One epoch", rows)
-        report.table(
-            "A resume", {"Seconds to the first step": apart(resume_twice_over, files, f"{scratch}/runs")}
-        )
+        seconds = apart(resume_twice_over, files, f"{scratch}/runs", resumes)
+        report.table("A resume", {"Seconds to the first step": seconds})
 
 
 if __name__ == "__main__":

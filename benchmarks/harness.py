@@ -27,6 +27,10 @@ from support.processes import Child, wait_until
 Contender = dict[str, Any]
 """A script in contenders/, and its options."""
 
+_DEBIANS_FASHION = Path("/usr/share/datasets/fashion-mnist")
+FASHION = _DEBIANS_FASHION if _DEBIANS_FASHION.is_dir() else Path("~/.raytrainer/data/fashion-mnist")
+"""Where Fashion-MNIST is, or is downloaded to."""
+
 _TURN_SECONDS, _WARM_UP_TURNS = 2.0, 2
 # One turn's speed varies by over 10%, and on the transformer the contenders are closer than that.
 _TURNS_PER_REPEAT = defaultdict(lambda: 2, {"3M transformer": 10})

@@ -23,7 +23,7 @@ CONTENDERS: dict[str, Contender] = {
     "DDP with next to no model": {"script": "plain_torch", "kind": "ddp", "work": "50 small tensors"},
     "raytrainer with next to no model": {"script": "ours", "work": "50 small tensors"},
 }
-STEPS_APART, SAVES = 20, 11
+STEPS_APART = 20
 
 
 def peaks(scratch: Path, contender: Contender, workers: int) -> str:
@@ -35,14 +35,14 @@ def peaks(scratch: Path, contender: Contender, workers: int) -> str:
     return ", ".join(f"{size:.0f}" for size in sizes)
 
 
-def blocking_saves(scratch: Path) -> list[float]:
+def blocking_saves(scratch: Path, count: int) -> list[float]:
     model = workload.WORKS[WORK].model()
     optimizer = torch.optim.AdamW(model.parameters())
     model(torch.ones(1, workload.PIXELS)).sum().backward()
     optimizer.step()
     seconds, file = [], scratch / "state.pt"
     os.sync()  # pages that are still to be written would slow it, as would its own earlier files
-    for _ in range(SAVES):
+    for _ in range(count):
         began = time.perf_counter()
         torch.save((model.state_dict(), optimizer.state_dict()), file)
         seconds.append(time.perf_counter() - began)
@@ -50,14 +50,14 @@ def blocking_saves(scratch: Path) -> list[float]:
     return seconds
 
 
-def checkpoint_costs(scratch: Path, optimize: str) -> dict[str, object]:
+def checkpoint_costs(scratch: Path, optimize: str, count: int) -> dict[str, object]:
     with Job(scratch, WORK, "ours", optimize=optimize, checkpoint_every=STEPS_APART) as job:
-        job.await_step((SAVES + 1) * STEPS_APART + 1)
+        job.await_step((count + 1) * STEPS_APART + 1)
         lines = {line.step: line for line in job.lines()}
-    saves = range(STEPS_APART, SAVES * STEPS_APART + 1, STEPS_APART)
+    saves = range(STEPS_APART, count * STEPS_APART + 1, STEPS_APART)
     usual = statistics.median(line.time - line.began for line in lines.values())
     stalls = [lines[step + 1].began - lines[step].time for step in saves]
-    blocking = blocking_saves(scratch)
+    blocking = blocking_saves(scratch, count)
     return {
         "Stall": spread(1000 * stall for stall in stalls),
         "torch.save": spread(1000 * seconds for seconds in blocking),
@@ -68,12 +68,17 @@ def checkpoint_costs(scratch: Path, optimize: str) -> dict[str, object]:
     }
 
 
-def main(workers: tuple[int, ...] = (2, 4)) -> None:
-    """Needs Linux."""
+def main(workers: tuple[int, ...] = (2,), saves: int = 3) -> None:
+    """Times checkpoints and measures peak memory. Needs Linux.
+
+    Args:
+        workers: The group sizes at which to measure memory.
+        saves: How many checkpoints to time in each mode.
+    """
     report = Report("memory")
     with scratch_folder() as scratch:
         report.table(
-            "ms a checkpoint", {mode: checkpoint_costs(scratch, mode) for mode in ("sharded", "main")}
+            "ms a checkpoint", {mode: checkpoint_costs(scratch, mode, saves) for mode in ("sharded", "main")}
         )
         rows = {
             name: {f"{count} workers": peaks(scratch, contender, count) for count in workers}

@@ -87,12 +87,14 @@ def churn(job: Job, kills: int) -> dict[str, Any]:
     }
 
 
-def measure(scratch: Path, script: str, work: str, kills: int) -> dict[str, Any]:
+def measure(scratch: Path, script: str, work: str, kills: int, node_faults: bool) -> dict[str, Any]:
     with pytest.MonkeyPatch.context() as patch, Nodes(patch) as nodes:
         for node in [nodes.add(), nodes.add()]:
             node.wait_for("Ray runtime started")
         with Job(scratch, work, script, elastic=True) as job:
             figures = churn(job, kills) | {LOSS: job.loss_over(range(20, 100))}
+            if not node_faults:
+                return figures
             node = nodes.holding(await_workers(job, 2)[0])
             figures["Node killed: seconds to the next finished step"] = time_loss(
                 job, lambda: node.send_all(signal.SIGKILL)
@@ -106,11 +108,18 @@ def measure(scratch: Path, script: str, work: str, kills: int) -> dict[str, Any]
     return figures
 
 
-def main(work: str = "3M MLP", kills: int = 10, peer: bool = True) -> None:
+def main(work: str = "3M MLP", kills: int = 2, node_faults: bool = False, peer: bool = True) -> None:
+    """Times recovery beside Ray Train's.
+
+    Args:
+        kills: How many workers to kill. Each takes 30 s for each contender.
+        node_faults: Then also kill a node, add one and drain one.
+        peer: Whether Ray Train runs too.
+    """
     os.environ.setdefault("RAY_TMPDIR", "/tmp")
     with scratch_folder() as scratch:
-        ours = measure(scratch, "ours", work, kills)
-        theirs = measure(scratch, "ray_train", work, kills) if peer else {}
+        ours = measure(scratch, "ours", work, kills, node_faults)
+        theirs = measure(scratch, "ray_train", work, kills, node_faults) if peer else {}
     rows = {name: {"raytrainer": value} for name, value in ours.items()}
     for name, value in theirs.items():
         mine, other = (each["median"] if isinstance(each, dict) else each for each in (ours[name], value))

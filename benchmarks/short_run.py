@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from contenders import workload
-from harness import Job, check_same_loss, scratch_folder
+from harness import FASHION, Job, check_same_loss, scratch_folder
 from report import Report, ratios, spread
 
 import raytrainer as rt
@@ -20,7 +20,7 @@ WORK, EPOCHS, TURN_SECONDS = "0.1M MLP", 4, 0.5
 LAUNCH, TRAINING = "Launch to first step", "First step to last"
 
 
-def main(fashion: Path = Path("~/.raytrainer/data/fashion-mnist"), repeats: int = 3) -> None:
+def main(fashion: Path = FASHION, repeats: int = 2) -> None:
     """Times a short run beside Ray Train's.
 
     Args:

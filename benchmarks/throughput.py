@@ -1,6 +1,8 @@
 """The time of a step in `rt.fit` beside torch's and Ray's own ways, on 2 workers of one thread."""
 
+import itertools
 import statistics
+from typing import Literal
 
 from harness import Contender, Timing, check_same_loss, scratch_folder, take_turns
 from report import Report, ratios, spread
@@ -8,6 +10,7 @@ from report import Report, ratios, spread
 import raytrainer as rt
 
 SHARDED, LIMIT, RAY_TRAIN = "raytrainer, sharded", "No communication", "Ray Train"
+BEST_DDP = "DDP, tuned, with our allocator settings"
 FOUR, BITWISE = "raytrainer, 4 micro-batches", "raytrainer, 4 micro-batches, bitwise"
 # What each ratio is taken of, where that heat has it.
 YARDSTICKS = {"Sharded's speed over it": SHARDED, "Main's": "raytrainer, main", "Bitwise's": BITWISE}
@@ -19,7 +22,7 @@ HEATS: dict[str, dict[str, Contender]] = {
         SHARDED: OURS,
         "DDP, tuned": PEER | {"kind": "ddp", "keep_memory": False},
         "raytrainer, main": OURS | {"optimize": "main"},
-        "DDP, tuned, with our allocator settings": PEER | {"kind": "ddp"},
+        BEST_DDP: PEER | {"kind": "ddp"},
         "raytrainer, sharded, over TCP": OURS | {"env": {"RAYTRAINER_SHARED_MEMORY": "0"}},
         LIMIT: PEER | {"kind": "alone"},
     },
@@ -36,10 +39,15 @@ HEATS: dict[str, dict[str, Contender]] = {
         BITWISE: OURS | {"micro_batches": 4, "bitwise": True},
     },
 }
-RACES = [
-    *(("18M MLP", heat) for heat in ("beside DDP", "beside the others")),
-    *(("3M transformer", heat) for heat in HEATS),
-]
+HEATS["beside the best-tuned DDP"] = {name: HEATS["beside DDP"][name] for name in (SHARDED, BEST_DDP)}
+# By their names on the command line.
+WORK_TITLES = {"mlp": "18M MLP", "transformer": "3M transformer"}
+HEAT_TITLES = {
+    "best-ddp": "beside the best-tuned DDP",
+    "ddp": "beside DDP",
+    "others": "beside the others",
+    "bitwise": "in bitwise mode",
+}
 
 
 def row_of(name: str, timings: dict[str, Timing]) -> dict[str, object]:
@@ -56,10 +64,20 @@ def row_of(name: str, timings: dict[str, Timing]) -> dict[str, object]:
     }
 
 
-def main(repeats: int = 3) -> None:
+def main(
+    works: tuple[Literal["mlp", "transformer"], ...] = ("mlp", "transformer"),
+    heats: tuple[Literal["best-ddp", "ddp", "others", "bitwise"], ...] = ("best-ddp",),
+    repeats: int = 3,
+) -> None:
+    """Times a step beside other trainers', and prints a table for each work and heat.
+
+    Args:
+        works: The models to train.
+        heats: The sets of contenders. `ddp` and `others` have six each, and take three times as long as the rest.
+    """
     report = Report("throughput")
     with scratch_folder() as scratch:
-        for work, heat in RACES:
+        for work, heat in itertools.product(map(WORK_TITLES.get, works), map(HEAT_TITLES.get, heats)):
             contenders = {name: each | {"work": work} for name, each in HEATS[heat].items()}
             timings = take_turns(scratch, contenders, repeats)
             report.table(f"{work}, {heat}", {name: row_of(name, timings) for name in timings})
