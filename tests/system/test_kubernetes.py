@@ -81,7 +81,10 @@ def test_the_parts_fit_each_other(resources):
     assert (cluster["rayVersion"], cluster["authOptions"]) == (version("ray"), {"mode": "token"})
     (group,) = cluster["workerGroupSpecs"]
     assert group["replicas"] == group["minReplicas"]
-    assert int(re.search(r"--cluster.workers \d+ (\d+)", job["entrypoint"])[1]) <= group["maxReplicas"]
+    per_pod = int(group["template"]["spec"]["containers"][0]["resources"]["limits"].get("nvidia.com/gpu", 1))
+    assert (
+        int(re.search(r"--cluster.workers \d+ (\d+)", job["entrypoint"])[1]) <= per_pod * group["maxReplicas"]
+    )
     assert job["backoffLimit"] > 0
     assert "--run.name" in job["entrypoint"]
 
