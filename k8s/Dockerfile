@@ -11,8 +11,12 @@ COPY constraints.txt /opt/
 FROM base AS cpu
 RUN pip install torch --no-deps --index-url https://download.pytorch.org/whl/cpu
 
-# PyPI's torch brings CUDA's libraries. The driver comes from the node, and some clouds mount it here.
+# PyPI's torch brings CUDA 13 and NCCL, which need NVIDIA's driver 580 or later on the node.
 FROM base AS gpu
+# NCCL loads these for InfiniBand, and falls back to TCP without them.
+RUN apt-get update && apt-get install -y --no-install-recommends libibverbs1 ibverbs-providers \
+    && rm -rf /var/lib/apt/lists/*
+# Some clouds mount the node's driver here.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 RUN pip install torch
 
