@@ -1,12 +1,16 @@
 """From a URI to a filesystem: pyarrow's own where it has one, and else fsspec's."""
 
+import atexit
 import re
 import threading
+import weakref
 from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 from pyarrow import fs as pafs
+
+_s3_filesystems = weakref.WeakValueDictionary[int, Any]()
 
 
 def is_uri(text: str) -> bool:
@@ -18,9 +22,22 @@ def open_filesystem(uri: str) -> tuple[Any, str]:
     """The filesystem, and the path on it."""
     if not uri.startswith("fsspec+"):
         with suppress(pa.ArrowInvalid):
-            return pafs.FileSystem.from_uri(uri)
+            filesystem, path = pafs.FileSystem.from_uri(uri)
+            if filesystem.type_name == "s3":
+                _s3_filesystems[id(filesystem)] = filesystem
+            return filesystem, path
     handler = _Fsspec(uri.removeprefix("fsspec+"))
     return pafs.PyFileSystem(handler), handler.path
+
+
+@atexit.register  # after pyarrow's own hook was registered, so it runs before that
+def _release_web_identity() -> None:
+    """pyarrow's exit hook waits for ever while any S3 filesystem still holds a web identity, such as an EKS role.
+
+    Tracebacks and cycles keep filesystems alive, so each becomes an anonymous one in place.
+    """
+    for filesystem in list(_s3_filesystems.values()):
+        filesystem.__init__(anonymous=True, region=filesystem.region)
 
 
 class _Fsspec(pafs.FSSpecHandler):  # type: ignore[misc]
