@@ -1,11 +1,14 @@
 """A job that a test submits to a Ray cluster."""
 
 import os
+import re
 import secrets
 
 import requests
 
 from support.processes import Child, program, wait_until
+
+_ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 
 
 class Submitted:
@@ -33,17 +36,30 @@ class Submitted:
     @property
     def log(self):
         """From the head's disk: the command gets it later, and not at all from a head that is going."""
-        return self._logs.read_text() if self._logs.exists() else ""
+        # Not `read_text`, which would turn carriage returns into newlines.
+        return self._logs.read_bytes().decode(errors="replace") if self._logs.exists() else ""
 
-    def wait_for(self, text):
-        wait_until(lambda: text in self.log or self.child.process.poll() is not None, repr(text))
-        assert text in self.log, self.child.output
+    def wait_for(self, pattern):
+        """Until the log matches this regular expression. Fails at once if the job ends without that."""
+
+        def found():
+            return re.search(pattern, self.log, re.DOTALL)
+
+        wait_until(lambda: found() or self.child.process.poll() is not None, repr(pattern))
+        assert found(), self.child.output
 
     def stop(self):
         requests.post(f"{self._url}/stop", headers=self._headers, timeout=60).raise_for_status()
 
     def outcome(self):
-        """The job's status, and its driver's exit status."""
-        self.child.process.wait(400)
-        info = requests.get(self._url, headers=self._headers, timeout=60).json()
+        """The job's status, and its driver's exit status. The command returns about 5 s after they are known."""
+        info = wait_until(self._info_if_ended, "the job to end", seconds=150, every=0.25)
         return info["status"], info["driver_exit_code"]
+
+    def _info_if_ended(self):
+        returned = self.child.process.poll() is not None
+        response = requests.get(self._url, headers=self._headers, timeout=60)
+        if response.ok and response.json()["status"] in _ENDED:
+            return response.json()
+        assert not returned, self.child.output
+        return None

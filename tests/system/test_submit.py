@@ -19,6 +19,7 @@ from support.processes import ROOT, is_running, python_without_raytrainer, wait_
 from support.submitted import Submitted
 from support.tasks import table
 
+EPOCHS = 8  # the first job is stopped in its second or third
 NOISE = r"INFO|WARN|Warning|Traceback|pid=|\x1b|\r"
 
 
@@ -28,21 +29,13 @@ def copy_of(folder, *names):
     return folder
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(400)
 def test_a_job_outlives_a_node_a_stop_and_its_cluster(s3, server, tmp_path, monkeypatch):
     monkeypatch.setenv("RAYTRAINER_STORAGE", "s3://bucket/submitted")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", server.uri)
     monkeypatch.delenv("PYTHONPATH")
-    command = [
-        "python",
-        "jobs/digits.py",
-        "--plan.bitwise",
-        "--plan.epochs=40",
-        "--cluster.workers",
-        "1",
-        "2",
-    ]
-    command += ["--run.name=digits", "--run.experiment=submitted"]
+    command = ["python", "jobs/digits.py", "--plan.bitwise", f"--plan.epochs={EPOCHS}"]
+    command += ["--cluster.workers", "1", "2", "--run.name=digits", "--run.experiment=submitted"]
 
     bare = python_without_raytrainer(tmp_path / "bare")
     with monkeypatch.context() as patch, Nodes(patch, jobs=True, python=bare) as nodes:
@@ -50,27 +43,29 @@ def test_a_job_outlives_a_node_a_stop_and_its_cluster(s3, server, tmp_path, monk
         for node in workers:
             node.wait_for("Ray runtime started")
         first = Submitted(nodes, copy_of(tmp_path / "shipped", "jobs", "raytrainer"), *command)
-        wait_until(
-            lambda: re.search("(on|to) 2 workers(.|\n)*valid/", first.log) or first.wait_for(""), "2 workers"
-        )
+        first.wait_for("(on|to) 2 workers.*valid/")
         workers[0].process.terminate()
-        first.wait_for("was given notice. 0 steps to replay")
-        wait_until(
-            lambda: any(name.endswith("/committed") for name in s3.contents("submitted")), "a save", every=0.2
-        )
+        first.wait_for(r"was given notice\. 0 steps to replay")
+        committed = "bucket/submitted/digits/committed"
+        wait_until(lambda: s3.files.get_file_info(committed).is_file, "a save", every=0.1)
         first.stop()
         assert first.outcome()[0] == "STOPPED"
 
     with monkeypatch.context() as patch, Nodes(patch, jobs=True) as nodes:
-        nodes.add(cpus=2)
+        node = nodes.add(cpus=2)
         second = Submitted(nodes, copy_of(tmp_path / "installed", "jobs"), *command)
+        node.wait_for("Ray runtime started")  # if it fails to start, the job waits ten minutes for another
         assert second.outcome() == ("SUCCEEDED", 0), second.log
-    assert "Going on from step" in second.log
 
-    torch.set_default_dtype(torch.float32)
-    digits = importlib.import_module("digits")
-    plan = rt.Plan(batch_size=64, micro_batch_size=16, epochs=40, bitwise=True)
-    calm = digits.main(plan=plan, cluster=rt.Cluster(workers=0), run=rt.Run(storage=tmp_path, track=False))
+        torch.set_default_dtype(torch.float32)
+        digits = importlib.import_module("digits")
+        plan = rt.Plan(batch_size=64, micro_batch_size=16, epochs=EPOCHS, bitwise=True)
+        calm = digits.main(
+            plan=plan, cluster=rt.Cluster(workers=0), run=rt.Run(storage=tmp_path, track=False)
+        )
+        assert second.child.process.wait(60) == 0, second.child.output
+    assert 0 < int(re.search(r"Going on from step (\d+)", second.log)[1]) < calm.steps
+
     client = MlflowClient(server.uri)
     run = only_run(client, "submitted")
     stored = re.search(r"last checkpoint: (\S+)", second.log)[1]
@@ -80,19 +75,25 @@ def test_a_job_outlives_a_node_a_stop_and_its_cluster(s3, server, tmp_path, monk
     assert run.info.status == "FINISHED"
     for key in ("train/loss", "valid/loss"):
         points = sorted(client.get_metric_history(run.info.run_id, key), key=lambda point: point.step)
+        assert len(points) >= EPOCHS
         assert [point.value for point in points] == curve(calm, key)
     files = s3.contents("submitted")
-    assert artifact_names(client, run.info.run_id) == {
-        name.split("/")[4] for name in files if "/checkpoints/" in name
-    }
+    kept = {name.split("/")[4] for name in files if "/checkpoints/" in name}
+    assert stored.rpartition("/")[2] in kept
+    assert artifact_names(client, run.info.run_id) == kept
     assert not [name for name in files if ".probe" in name]
 
     for job in (first, second):
-        assert not re.search(NOISE, job.log.partition("Run digits")[2]), job.log
-    everything = b"".join([*files.values(), f"{first.log}{second.log}{run}".encode()])
-    assert not any(
-        secret.encode() in everything for secret in (s3.key, s3.secret, os.environ["RAY_AUTH_TOKEN"])
-    )
+        _, own_output = re.split("Running entrypoint for job .*\n", job.log)
+        assert own_output.startswith("Run digits\n"), job.log
+        assert not re.search(NOISE, own_output), job.log
+    records = {"first log": first.log, "second log": second.log, "MLflow": json.dumps(run.to_dictionary())}
+    assert all(
+        "s3://bucket/submitted" in text for text in records.values()
+    )  # where a key would be, if anywhere
+    for name, content in (files | {name: text.encode() for name, text in records.items()}).items():
+        for secret in (s3.key, s3.secret, os.environ["RAY_AUTH_TOKEN"]):
+            assert secret.encode() not in content, name
 
 
 JOB = """
@@ -146,10 +147,12 @@ def saved_where_it_stopped(log):
 
 def test_exit_statuses_tell_early_stopping_failure_and_bad_settings_apart(submit):
     early = submit("--workers=0", "--patience=1")
+    missing = submit("--workers=0", "--data=missing.parquet")
+    temporary = submit("--run.storage=runs")
     assert early.outcome() == ("SUCCEEDED", 0), early.log
     assert "no Run.name, so a retry would start afresh" in early.log
-    assert submit("--workers=0", "--data=missing.parquet").outcome() == ("FAILED", 1)
-    temporary = submit("--run.storage=runs")
+    assert missing.outcome() == ("FAILED", 1)
+    assert re.search("DataError: .*missing.parquet", missing.log), missing.log
     assert temporary.outcome() == ("FAILED", 2)
     assert "which Ray deletes after the job" in temporary.log
 
@@ -163,13 +166,15 @@ def test_a_longer_stop_and_a_preempted_head_each_leave_a_fresh_checkpoint(submit
     assert saved_where_it_stopped(stopped.log), stopped.log
 
     preempted = submit("--run.name=run")
-    preempted.wait_for("Going on from step")
-    preempted.wait_for("valid/loss")
+    preempted.wait_for("Going on from step.*valid/loss")
     head = cluster[0].head
     (raylet,) = [process for process in head.family() if is_running(process) and process.name() == "raylet"]
     head.process.terminate()
-    wait_until(lambda: not is_running(raylet), "the head to go")
+    supervisor = head.log.parent / "session_latest" / "logs" / "jobs" / f"supervisor-{preempted.id}.log"
+    # Ray keeps the head for its whole notice of 30 s, however soon the job ends.
+    wait_until(
+        lambda: "exited with code" in supervisor.read_text() or not is_running(raylet), "the job to end"
+    )
     assert "interrupted by a notice to the driver's node" in preempted.log
     assert saved_where_it_stopped(preempted.log), preempted.log
-    supervisor = head.log.parent / "session_latest" / "logs" / "jobs" / f"supervisor-{preempted.id}.log"
     assert "exited with code 75" in supervisor.read_text()
