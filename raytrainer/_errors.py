@@ -65,6 +65,19 @@ class DamagedError(CheckpointError):
     """Stored bytes are missing or fail their checksum, so an older checkpoint may still serve."""
 
 
+class MissingDeviceError(ConfigError):
+    """A machine lacks the device that was asked for."""
+
+
+class DeviceLostError(ClusterError):
+    """A worker's GPU has failed. The worker's process can't use it again, but a new process may."""
+
+    @classmethod
+    def of(cls, cause: Exception) -> "DeviceLostError":
+        first_line = str(cause).partition("\n")[0]  # the rest is advice for debugging one's own kernels
+        return cls(f"The GPU failed ({first_line}). Check the machine's log for Xid errors")
+
+
 class PeerLostError(Exception):
     """The exchange broke off because another worker is gone. Never the first cause."""
 

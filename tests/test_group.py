@@ -22,9 +22,9 @@ from raytrainer._engine import group as group_module
 from raytrainer._engine.group import Group, Rendezvous
 from raytrainer._errors import PeerLostError
 from support.plain import assert_matches_plain, assert_same_run, plain_loop
-from support.pool import LOOPBACK
 from support.processes import wait_until
 from support.tasks import Mlp, Noisy, sgd, table
+from support.workers import LOOPBACK
 
 MESSAGES = {
     "send": lambda group, tensor: group.receive(tensor, 0, 1) if group.rank else group.send(tensor, 1, 1),
@@ -35,7 +35,7 @@ BYTES = 1 << 28  # far more than the sockets' buffers hold
 
 def connect(port, rank, group=None):
     group = group or Group(rank, 2)
-    group.connect(Rendezvous(LOOPBACK, port, 0, rank, 2), LOOPBACK, torch.device("cpu"))
+    group.connect(Rendezvous(LOOPBACK, port, 0, rank, 2), LOOPBACK)
     return group
 
 

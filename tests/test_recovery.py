@@ -1,8 +1,11 @@
 """Whatever befalls the workers, and whenever, the result is the uninterrupted run's."""
 
+import gc
 import math
 import random
+import signal
 import tracemalloc
+import weakref
 from functools import partial
 
 import pytest
@@ -13,12 +16,13 @@ from raytrainer._driver import pacing
 from raytrainer._driver.saver import Saver
 from raytrainer._driver.snapshots import Seat, choose_keepers
 from raytrainer._driver.worker import Worker
+from raytrainer._engine.backends import serve_store
 from raytrainer._engine.group import Group, Rendezvous
 from raytrainer._errors import PeerLostError, WorkersLostError
 from support.plain import assert_same_run
 from support.pool import Fault, PoolCrew
 from support.processes import free_port
-from support.tasks import Noisy, Wide, table
+from support.tasks import Mlp, Noisy, Wide, table
 
 
 @pytest.fixture
@@ -35,16 +39,18 @@ def run(fit, eager_snapshots):
     return partial(fit, Noisy, table(), table(20, seed=1), epochs=4, shuffle=True, bitwise=True, log_every=2)
 
 
+@pytest.fixture(scope="module")
+def calm_runs():
+    return []
+
+
 @pytest.mark.parametrize("seed", range(30))
-def test_a_random_schedule_of_faults_ends_in_the_calm_runs_bits(run, seed):
-    chance = random.Random(seed)
+def test_a_random_schedule_of_faults_ends_in_the_calm_runs_bits(run, fit, pool, calm_runs, seed):
+    chance, deaths_before = random.Random(seed), len(pool.exit_codes)
+    kinds = ["kill", *chance.choices(["kill", "kill", "drain", "add"], k=5)]
     faults = [
-        Fault(
-            call,
-            chance.choice(["kill", "kill", "drain", "add"]),
-            tuple(chance.sample(range(4), chance.randint(1, 2))),
-        )
-        for call in chance.sample(range(3, 45), 6)
+        Fault(call, kind, tuple(chance.sample(range(4), chance.randint(1, 2))))
+        for call, kind in zip(chance.sample(range(3, 30), 6), kinds, strict=True)
     ]
     stopper = partial(rt.EarlyStopping, "valid/loss", patience=2, min_delta=0.05)
     run = partial(run, validate_every=3)
@@ -57,7 +63,12 @@ def test_a_random_schedule_of_faults_ends_in_the_calm_runs_bits(run, seed):
         faults=faults,
         callbacks=[stopper(), events.append],
     )
-    assert_same_run(result, run(callbacks=[stopper()]), Noisy, tolerance=0)
+    assert fit.crew.calls >= max(fault.call for fault in faults)
+    assert set(pool.exit_codes[deaths_before:]) == {-signal.SIGKILL}
+    assert any("died" in recovery.cause for recovery in result.recoveries)
+    if not calm_runs:
+        calm_runs.append(run(callbacks=[stopper()]))
+    assert_same_run(result, calm_runs[0], Noisy, tolerance=0)
     epochs = [type(event).__name__ for event in events if type(event).__name__.startswith("Epoch")]
     assert epochs == ["EpochStarted", "EpochEnded"] * (len(epochs) // 2)
     assert sum(isinstance(event, rt.events.Resized) for event in events) == len(result.recoveries)
@@ -204,6 +215,30 @@ def test_no_worker_gathers_the_optimizer_state_in_a_resize(fit, eager_snapshots,
     assert Wide.MOMENTS / 4 < max(peaks) < Wide.MOMENTS
 
 
+def test_a_worker_that_is_told_to_leave_just_before_it_joins_waits_for_nobody():
+    store, worker = serve_store("127.0.0.1"), Worker(Noisy, None, torch.device("cpu"), address="127.0.0.1")
+    worker.leave(generation=1)
+    with pytest.raises(PeerLostError, match="the group was closed"):
+        worker.join(Rendezvous("127.0.0.1", store.port, 1, 0, 2), None, None)
+
+
+def test_a_regrouping_frees_a_compiled_models_weights_before_it_builds_the_next(fit, pool):
+    class Compiled(Mlp):
+        def __init__(self):
+            earlier = vars(Worker).get("weights_built", [])
+            assert [weight() for weight in earlier] == [None] * len(earlier)
+            super().__init__()
+            self.net.compile(backend="eager")
+            Worker.weights_built = [*earlier, weakref.ref(self.net[0].weight)]
+
+    try:
+        pool.ask({0: lambda _: gc.disable()})
+        fit(Compiled, table(), workers=(1, 2), faults=[Fault(5, "drain", (1,))])
+        assert fit.crew.inspect(lambda _: len(Worker.weights_built)) == [2]
+    finally:
+        pool.replace(0)
+
+
 def test_a_rendezvous_that_was_called_off_is_not_waited_for():
     with pytest.raises(PeerLostError, match="refused"):
-        Group(0, 2).connect(Rendezvous("127.0.0.1", free_port(), 1, 0, 2), "127.0.0.1", torch.device("cpu"))
+        Group(0, 2).connect(Rendezvous("127.0.0.1", free_port(), 1, 0, 2), "127.0.0.1")

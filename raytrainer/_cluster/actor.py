@@ -72,8 +72,8 @@ class WorkerActor:
         self._started().halt(span)
 
     @ray.method(concurrency_group="control")
-    def leave(self) -> None:
-        self._started().leave()
+    def leave(self, generation: int) -> None:
+        self._started().leave(generation)
 
     @ray.method(concurrency_group="control")
     def signal_self(self, number: int) -> None:

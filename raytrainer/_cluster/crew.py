@@ -149,11 +149,12 @@ class RayCrew:
 
     def _free_survivors(self, lost: dict[Member, str]) -> None:
         """Wake the workers that wait for a peer. Adds to `lost` those that don't come free in time."""
-        self._store = None  # wakes those that are still connecting
         for member in lost:
             member.kill()
         busy, self._calls = self._calls, {}
-        busy |= {member.actor.leave.remote(): member for member in self._group if not member.gone}
+        busy |= {
+            member.actor.leave.remote(self._generation): member for member in self._group if not member.gone
+        }
         deadline = self._roster.time.now + 2 * self._cluster.hang_timeout
         while busy := {ref: member for ref, member in busy.items() if not member.gone}:
             for ref in finished(list(busy), _TICK_SECONDS):

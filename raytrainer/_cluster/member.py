@@ -8,7 +8,7 @@ from ray.exceptions import OutOfMemoryError, RayActorError
 
 from raytrainer._cluster.actor import Failure, Whereabouts
 from raytrainer._driver.worker import Heartbeat
-from raytrainer._errors import TaskError
+from raytrainer._errors import DeviceLostError, TaskError
 
 
 class MemberLostError(Exception):
@@ -56,6 +56,8 @@ class Member:
         except RayActorError:  # "unavailable" too: Ray takes 13 s to call a dead node dead
             raise MemberLostError(f"{self} died") from None
         if isinstance(value, Failure):
+            if isinstance(value.error, DeviceLostError) and self.place:
+                raise MemberLostError(f"{self} can't go on. {value.error}")
             raise value.error
         return value
 

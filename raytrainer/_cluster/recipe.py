@@ -11,7 +11,8 @@ import torch
 from raytrainer._cluster.allocator import keep_freed_memory
 from raytrainer._cluster.placement import Placement
 from raytrainer._driver.blame import blaming
-from raytrainer._engine.device import Numerics, choose_device
+from raytrainer._engine.device import choose_device
+from raytrainer._engine.numerics import Numerics
 from raytrainer._engine.task import Task
 from raytrainer._errors import ConfigError
 from raytrainer._pickling import pickle_modules_by_name

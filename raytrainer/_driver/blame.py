@@ -12,6 +12,14 @@ _HINTS = {
         "A micro-batch had one row. Raise Plan.micro_batch_size, or set Plan(drop_last=True) if it was an "
         "epoch's last step."
     ),
+    "does not have a deterministic implementation": (
+        "Plan(bitwise=True), like the drill, allows only operations that give the same bits each time. Use "
+        "another operation, run that one on the CPU, or leave bitwise off."
+    ),
+    "device-side assert triggered": (
+        "A GPU reports an error late, so the traceback may not show its cause. Most often an index or a label is "
+        "out of range. Cluster(device='cpu'), or CUDA_LAUNCH_BLOCKING=1 on the nodes, shows the line."
+    ),
     "can't allocate memory": "It ran out of memory. Lower Plan.micro_batch_size.",
 }
 

@@ -3,14 +3,14 @@
 The same class runs in a Ray actor and in the calling process.
 """
 
+import gc
 import math
-import resource
-import sys
 import time
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal
@@ -29,6 +29,8 @@ from raytrainer._driver.spares import Spares
 from raytrainer._engine import state
 from raytrainer._engine.batches import StepRows
 from raytrainer._engine.clock import Stopwatch
+from raytrainer._engine.device import is_gpu, peak_memory
+from raytrainer._engine.device_errors import diagnosing
 from raytrainer._engine.engine import Engine
 from raytrainer._engine.group import Group, Rendezvous
 from raytrainer._engine.profile import Profile, profiling
@@ -90,7 +92,7 @@ class Worker:
         self._snapshots = SnapshotShelf(self._spares.lend)
         self._stopwatch = Stopwatch()
         self._reports: deque[StepReport] = deque()
-        self._halted_span = -1
+        self._halted_span = self._left_generation = -1
         self._starved_at = -math.inf
         self._name, self._doing = "A worker", "building the task"
         self._columns: Collection[str] = ()
@@ -102,8 +104,13 @@ class Worker:
         assert isinstance(self._replica, Engine), "the worker has joined no group to train"
         return self._replica
 
-    def blaming(self) -> AbstractContextManager[None]:
-        return blaming(lambda: f"{self._name}, {self._doing},", self._hint)
+    @contextmanager
+    def blaming(self) -> Iterator[None]:
+        with (
+            blaming(lambda: f"{self._name}, {self._doing},", self._hint),
+            diagnosing(self._device, lambda: self._group.has_aborted_nccl),
+        ):
+            yield
 
     def prepare(self) -> None:
         """The slow part of joining, which needs no other worker."""
@@ -116,7 +123,9 @@ class Worker:
     def join(self, at: Rendezvous, total_steps: int | None, head: View) -> dict[str, Any]:
         """Enter a new group with a task built afresh, as after a restart. Returns the task's description."""
         self._enter(at)
-        if self._device.type == "cpu":
+        if is_gpu(self._device):
+            self._group.connect_gpus(self._device, all_to_all=self._plan.bitwise)
+        else:
             self._group.share_memory(self._address)
         task, self._fresh_task = self._build_task() if self._fresh_task is None else self._fresh_task, None
         self._doing, self._length_unknown = "setting the task up", total_steps is None
@@ -133,7 +142,9 @@ class Worker:
         self._length_unknown = False
         return self.engine.description
 
-    def leave(self) -> None:
+    def leave(self, generation: int = -1) -> None:
+        """Leave the current group, and that of `generation` too if this call has overtaken its `join`."""
+        self._left_generation = max(self._left_generation, generation)
         self._group.close()
 
     def close_loaders(self) -> None:
@@ -227,7 +238,7 @@ class Worker:
 
     def pulse(self) -> Pulse:
         reports = [self._reports.popleft() for _ in range(len(self._reports))]
-        return Pulse(reports, _peak_memory(self._device))
+        return Pulse(reports, peak_memory(self._device))
 
     def _copy_part(self) -> memoryview:
         return serialize(state.capture(self.engine), self._spares.lend)
@@ -235,12 +246,27 @@ class Worker:
     def _enter(self, at: Rendezvous) -> None:
         self.leave()
         self._reports.clear()
-        self._name = f"The worker of rank {at.rank}"
+        self._name, self._doing = f"The worker of rank {at.rank}", "joining its group"
+        if is_gpu(self._device):  # what an abort has broken must show now, or the task would be blamed for it
+            torch.accelerator.synchronize(self._device)
+        self._free_replica()
         self._group = Group(at.rank, at.size)
-        self._group.connect(at, self._address, self._device)
+        if at.generation <= self._left_generation:
+            self.leave()
+        self._group.connect(at, self._address)
+
+    def _free_replica(self) -> None:
+        """Before NCCL and the next task ask for memory. A collection is slow, so only where it is needed."""
+        if self._replica is not None and self._replica.task is not self._fresh_task:
+            weights = list(map(weakref.ref, self._replica.task.parameters()))
+            self._replica = None
+            if any(
+                weight() is not None for weight in weights
+            ):  # as in the cycle that `model.compile()` makes
+                gc.collect()
 
     def _build_task(self) -> Task:
-        self._doing, self._replica = "building the task", None
+        self._doing = "building the task"
         task = build_task(self._make_task, self._plan, self._device)
         check_trainable(type(task))
         return task
@@ -277,9 +303,3 @@ class Worker:
                 "dataset.materialize()."
             )
         return missing_column_hint(error, self._columns)
-
-
-def _peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -19,6 +19,22 @@ _REACH_TIMEOUT = timedelta(seconds=5)
 # A slow peer is no fault: the driver notices dead and stuck workers, and knows which one it is.
 NEVER = timedelta(days=30)
 _UNUSED_TAG = 2**31 - 1
+# torch's own answers to a failure all end or stall the process. A survivor must live on, and at once.
+_NCCL_ENVIRONMENT = {
+    # Only `Group.close` aborts, so an aborted collective's garbage can never pass for a result.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_DESYNC_DEBUG": "0",  # it would switch that handling on again
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+    # The watchdog would sleep for a minute on each failed collective, holding a lock that launches need.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    # The watchdog would end the process on a device-side assert, which would then pass for a lost machine.
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "NCCL_COMM_BLOCKING": "0",  # it overrides the communicator's own setting
+}
+# It ends a call that a worker has stopped waiting for, but also a launch that is held up by a slow peer.
+_NCCL_CALL_SECONDS = 600
 
 
 def serve_store(host: str) -> dist.TCPStore:
@@ -32,7 +48,7 @@ def serve_store(host: str) -> dist.TCPStore:
 
 
 def connect_store(host: str, port: int, prefix: str) -> dist.Store:
-    """The driver closes the store to call a rendezvous off, and torch would retry its port for minutes."""
+    """A plain connection comes first, since torch would go on retrying a port that is closed."""
     socket.create_connection((host, port), _REACH_TIMEOUT.total_seconds()).close()
     with _muted():
         store = dist.TCPStore(host, port, timeout=_REACH_TIMEOUT)
@@ -60,14 +76,17 @@ def break_gloo(backend: Any, peers: list[int]) -> None:
             backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
-def connect_nccl(store: dist.Store, rank: int, size: int) -> Any:
-    # By default torch's watchdog ends the process on an error. With 0 only `Group.close` aborts, so a
-    # survivor lives on, and an aborted collective's garbage can never pass for a result.
-    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+def connect_nccl(store: dist.Store, rank: int, size: int, device: torch.device) -> Any:
+    """Returns once the communicator exists, so that `abort` finds it. It goes on connecting in the background."""
+    os.environ.update(_NCCL_ENVIRONMENT)
+    os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(_NCCL_CALL_SECONDS))
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = NEVER
-    return nccl(dist.PrefixStore("nccl", store), rank, size, options)
+    options.config.blocking = 0
+    backend = nccl(dist.PrefixStore("nccl", store), rank, size, options)
+    backend.eager_connect_single_device(device)
+    return backend
 
 
 @contextlib.contextmanager

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from raytrainer._engine.device import is_gpu
+
 log = logging.getLogger(__name__)
 
 
@@ -75,16 +77,18 @@ def prefetched(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
 
 
 def _start_moving(batch: Any, device: torch.device) -> Callable[[], Any]:
-    """Returns the call that takes the batch. CUDA copies beside the kernels under way."""
-    if device.type != "cuda":
+    """Returns the call that takes the batch. A GPU copies beside the kernels under way."""
+    if not is_gpu(device):
         return lambda: _map_tensors(batch, lambda tensor: tensor.to(device))
-    computing, copying = torch.cuda.current_stream(device), _side_stream(device)
+    computing, copying = torch.accelerator.current_stream(device), _side_stream(device)
 
     def upload(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_cpu or tensor.layout != torch.strided:
             return tensor.to(device, non_blocking=True)
-        with torch.cuda.stream(copying):  # pinned, since a copy from pageable memory would block
-            uploaded = tensor.contiguous().pin_memory().to(device, non_blocking=True)
+        # A copy from pageable memory would block. `empty_like` keeps a format such as channels_last.
+        pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        with copying:
+            uploaded = pinned.to(device, non_blocking=True)
         uploaded.record_stream(computing)  # or the next upload could take its memory while it is read
         return uploaded
 
@@ -98,8 +102,8 @@ def _start_moving(batch: Any, device: torch.device) -> Callable[[], Any]:
 
 
 @cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _side_stream(device: torch.device) -> torch.Stream:
+    return torch.Stream(device)
 
 
 def _map_tensors(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:

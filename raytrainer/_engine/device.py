@@ -1,94 +1,70 @@
-"""A worker's device, and the process-wide torch state that decides what it computes."""
+"""A worker's device: choosing it, seeding it and measuring it."""
 
 import random
+import resource
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Self
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
 
-from raytrainer._errors import ConfigError
+from raytrainer._engine.numerics import Determinism
+from raytrainer._errors import DeviceLostError, MissingDeviceError
 from raytrainer._seeds import derive_seed, seed_generators
+
+# All other code reaches a GPU through `torch.accelerator`, so this is the one name that ties it to CUDA.
+GPU_TYPE = "cuda"
+
+
+def is_gpu(device: torch.device) -> bool:
+    """Whether the device has streams and talks over NCCL. Apple's MPS has neither."""
+    return device.type == GPU_TYPE
 
 
 def choose_device(wanted: str) -> torch.device:
     """The device asked for, else CUDA, else MPS, else the CPU."""
-    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    gpus = torch.get_device_module(GPU_TYPE)
+    available = {"cuda": gpus.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     device = torch.device(next(filter(available.get, available)) if wanted == "auto" else wanted)
-    if not available[device.type] or (device.index or 0) >= max(1, torch.cuda.device_count()):
-        raise ConfigError(
+    if not available[device.type] or (device.index or 0) >= max(1, gpus.device_count()):
+        raise MissingDeviceError(
             f"Cluster.device is {wanted!r}, but torch {torch.__version__} finds no such device here. "
             "Use device='cpu', or a machine and a torch build that have it."
         )
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    return device
+    if device.type != "cuda":
+        return device
+    try:
+        return torch.device(GPU_TYPE, gpus.current_device() if device.index is None else device.index)
+    except RuntimeError as error:  # this first call starts the driver
+        raise DeviceLostError.of(error) from None
 
 
 def reseed(device: torch.device, *place: int | str) -> None:
     """Seed torch, NumPy and `random`."""
     seed = derive_seed(*place)
     seed_generators(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
-    elif device.type == "mps":
-        torch.mps.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes: what torch has allocated on a GPU, and else the process's resident memory."""
+    if is_gpu(device):
+        return torch.accelerator.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 @contextmanager
 def borrowed_process(device: torch.device) -> Iterator[None]:
-    """Lend the caller's process to a worker, and give its generators and threads back unchanged."""
-    numpy_state, python_state, threads = np.random.get_state(), random.getstate(), torch.get_num_threads()
-    gpus = [device] if device.type == "cuda" else []
-    try:
-        with (
-            torch.random.fork_rng(gpus, device_type="cuda"),
-            torch.cuda.device(device if gpus else -1),
-            torch.enable_grad(),
-        ):
-            yield
-    finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
-        torch.set_num_threads(threads)
-
-
-@dataclass(frozen=True)
-class Numerics:
-    """The caller's torch settings. Workers adopt them, or they would compute something else."""
-
-    dtype: torch.dtype
-    fp32_precision: tuple[str, ...]
-    deterministic: bool
-    warn_only: bool
-    cudnn_benchmark: bool
-    cudnn_deterministic: bool
-
-    @classmethod
-    def current(cls) -> Self:
-        return cls(
-            torch.get_default_dtype(),
-            tuple(backend.fp32_precision for backend in _fp32_backends()),
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
-            torch.backends.cudnn.benchmark,
-            torch.backends.cudnn.deterministic,
-        )
-
-    def adopt(self) -> None:
-        current = self.current()
-        torch.set_default_dtype(self.dtype)
-        for backend, precision in zip(_fp32_backends(), self.fp32_precision, strict=True):
-            if backend.fp32_precision != precision:
-                backend.fp32_precision = precision
-        if (current.deterministic, current.warn_only) != (self.deterministic, self.warn_only):
-            torch.use_deterministic_algorithms(self.deterministic, warn_only=self.warn_only)
-        torch.backends.cudnn.benchmark = self.cudnn_benchmark
-        torch.backends.cudnn.deterministic = self.cudnn_deterministic
-
-
-def _fp32_backends() -> list[Any]:
-    backends: Any = torch.backends
-    return [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul]
+    """Lend the caller's process to a worker, and give its generators, threads and kernel choices back."""
+    with ExitStack() as stack:
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.enter_context(torch.random.fork_rng([device] if is_gpu(device) else [], device_type=GPU_TYPE))
+        stack.enter_context(torch.enable_grad())
+        if is_gpu(device):
+            stack.enter_context(torch.accelerator.device_index(device.index))
+            stack.callback(Determinism.current().adopt)
+        yield

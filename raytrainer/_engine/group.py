@@ -7,13 +7,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
 
 from raytrainer._engine import backends
 from raytrainer._engine.boards import Board, can_share_memory
+from raytrainer._engine.device import is_gpu
 from raytrainer._engine.links import LARGEST_FRAME, Links
+from raytrainer._engine.nccl import Communicator
 from raytrainer._engine.waiter import Waiter
 from raytrainer._errors import PeerLostError
 
@@ -51,9 +54,10 @@ class Group:
     take short cuts: `Links` for small messages, and a `Board` for each step's tensors.
     """
 
-    def __init__(self, rank: int = 0, size: int = 1, nccl: Any = None) -> None:
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
-        self._waiter, self._nccl = Waiter(), nccl
+        self._waiter, self._nccl = Waiter(), Communicator()
+        self._store: Any = None
         self._gloo: Any = None
         self._links: Links | None = None
         self._recent_frames = deque([512], maxlen=_RECENT_SHARES)
@@ -63,19 +67,25 @@ class Group:
         self.weight_board: Board | None = None
         """Two, since a quick worker posts the next gradients while a slow one still reads the weights."""
 
-    def connect(self, at: Rendezvous, address: str, device: torch.device) -> None:
+    def connect(self, at: Rendezvous, address: str) -> None:
         """Apart from the constructor, so that `close` can end the wait for gloo's peers."""
         if self.size == 1:
             return
+        self.check_open()
         try:
-            store = backends.connect_store(at.host, at.port, f"generation-{at.generation}")
+            self._store = backends.connect_store(at.host, at.port, f"generation-{at.generation}")
             self._gloo = self._waiter.start(
-                partial(backends.connect_gloo, store, self.rank, self.size, address)
+                partial(backends.connect_gloo, self._store, self.rank, self.size, address)
             )
-            self._nccl = backends.connect_nccl(store, self.rank, self.size) if device.type == "cuda" else None
         except (OSError, RuntimeError) as error:
             raise PeerLostError(f"could not connect to the other workers: {error}") from None
         self.check_open()
+
+    def connect_gpus(self, device: torch.device, *, all_to_all: bool) -> None:
+        """With `all_to_all`, every pair of GPUs connects now, while there is memory for it."""
+        if self.size > 1:
+            make_backend = partial(backends.connect_nccl, self._store, self.rank, self.size, device)
+            self._nccl.connect(make_backend, device, self.share, all_to_all=all_to_all)
 
     def share_memory(self, address: str) -> None:
         """If all workers are on one machine."""
@@ -89,6 +99,10 @@ class Group:
     def peers(self) -> list[int]:
         return [rank for rank in range(self.size) if rank != self.rank]
 
+    @property
+    def has_aborted_nccl(self) -> bool:
+        return self._nccl.was_aborted
+
     def close(self) -> None:
         """Break the connections, from any thread. Whoever waits on them, here or elsewhere, wakes."""
         if self._closed:
@@ -99,8 +113,7 @@ class Group:
         if self._gloo is not None:
             backends.break_gloo(self._gloo, self.peers)
         self._waiter.abandon(_CLOSED)
-        if self._nccl is not None:  # second: the step that this wakes must find nobody to agree with
-            self._nccl.abort()
+        self._nccl.abort()  # last: the step that this wakes must find nobody to agree with
 
     def check_open(self) -> None:
         if self._closed:
@@ -113,17 +126,32 @@ class Group:
         return Work(_guarded(self._gloo.recv, [tensor], peer, tag))
 
     def reduce(self, tensor: torch.Tensor, owner: int) -> Work:
-        return Work(_guarded(self._backend(tensor).reduce, _real(tensor), owner), tensor.is_cuda)
+        return self._launch(methodcaller("reduce", _real(tensor), owner), tensor.device)
 
     def broadcast(self, tensor: torch.Tensor, owner: int) -> Work:
-        return Work(
-            _guarded(self._backend(tensor).broadcast, tensor.view(torch.uint8), owner), tensor.is_cuda
-        )
+        return self._launch(methodcaller("broadcast", tensor.view(torch.uint8), owner), tensor.device)
+
+    def all_to_all(
+        self,
+        outgoing: Sequence[Sequence[torch.Tensor]],
+        incoming: Sequence[Sequence[int]],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> list[torch.Tensor]:
+        """Send each rank its `outgoing` tensors. Returns flat ones of `dtype`, of the lengths that each rank sends."""
+        parts = [tensor.reshape(-1).contiguous().view(torch.uint8) for each in outgoing for tensor in each]
+        outbox = torch.cat(parts) if parts else torch.empty(0, dtype=torch.uint8, device=device)
+        inbox = torch.empty(sum(map(sum, incoming)), dtype=dtype, device=device)
+        sent = [sum(tensor.nbytes for tensor in each) for each in outgoing]
+        received = [sum(lengths) * dtype.itemsize for lengths in incoming]
+        collective = methodcaller("alltoall_base", inbox.view(torch.uint8), outbox, received, sent)
+        self.wait([self._launch(collective, device)])
+        return list(inbox.split([length for lengths in incoming for length in lengths]))
 
     def wait(self, works: Sequence[Work]) -> None:
         with self.awaiting_peers():
-            for handle in (work.handle for work in works if work.on_gpu):
-                _guarded(handle.wait)  # it holds up this thread's stream, not the host
+            for launch in (work.handle for work in works if work.on_gpu):
+                _guarded(self._nccl.finish, launch)
                 self.arrivals += 1
             for _ in self._waiter.arrivals([w.handle for w in works if not w.on_gpu]):
                 self.arrivals += 1
@@ -145,6 +173,7 @@ class Group:
         """Every rank's bytes, in one round where they fit the frame that recent calls needed."""
         if self.size == 1:
             return [payload]
+        self.check_open()  # gloo may still deliver what it had buffered
         message = len(payload).to_bytes(_LENGTH_BYTES, "little") + payload
         frames = self._gather(message, width := max(self._recent_frames))
         ends = [_LENGTH_BYTES + int.from_bytes(frame[:_LENGTH_BYTES], "little") for frame in frames]
@@ -177,8 +206,10 @@ class Group:
         finally:
             self.waiting = False
 
-    def _backend(self, tensor: torch.Tensor) -> Any:
-        return self._nccl if tensor.is_cuda else self._gloo
+    def _launch(self, collective: Callable[[Any], Any], device: torch.device) -> Work:
+        if is_gpu(device):
+            return Work(self._nccl.launch(collective, device), on_gpu=True)
+        return Work(_guarded(collective, self._gloo))
 
 
 def _as_tensor(buffer: memoryview) -> torch.Tensor:

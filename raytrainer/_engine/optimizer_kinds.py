@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import optim
 
+from raytrainer._engine.device import is_gpu
 from raytrainer._errors import ConfigError, TaskError
 
 DEFAULT_NAME = "default"
@@ -102,7 +103,10 @@ def prefer_fused(optimizer: optim.Optimizer, sparse: set[int]) -> None:
     for group in optimizer.param_groups:
         unset = group["fused"] is None and group["foreach"] is None and not group["differentiable"]
         if unset and all(
-            p.is_floating_point() and p.is_contiguous() and (p.is_cpu or p.is_cuda) and id(p) not in sparse
+            p.is_floating_point()
+            and p.is_contiguous()
+            and (p.is_cpu or is_gpu(p.device))
+            and id(p) not in sparse
             for p in group["params"]
         ):
             group["fused"] = True

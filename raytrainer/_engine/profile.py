@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from raytrainer._engine.device import is_gpu
 from raytrainer._engine.names import uncompiled_modules
 
 _LABEL = "layer: "
@@ -51,9 +52,7 @@ def profiling(task: nn.Module, device: torch.device) -> Iterator[Profile]:
     finally:
         for hook in hooks:
             hook.remove()
-    profile.layers = _by_layer(
-        profiler.events(), "device_time_total" if device.type == "cuda" else "cpu_time_total"
-    )
+    profile.layers = _by_layer(profiler.events(), "device_time_total" if is_gpu(device) else "cpu_time_total")
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(f"{folder}/trace.json")
         profile.trace = Path(folder, "trace.json").read_bytes()

@@ -11,10 +11,11 @@ import torch
 from raytrainer._engine import losses
 from raytrainer._engine.batches import move
 from raytrainer._engine.clock import Stopwatch
-from raytrainer._engine.device import reseed
+from raytrainer._engine.device import is_gpu, reseed
 from raytrainer._engine.group import Group
 from raytrainer._engine.losses import Output, Weights
 from raytrainer._engine.metrics import MetricSet, check_metrics
+from raytrainer._engine.numerics import require_deterministic_kernels
 from raytrainer._engine.task import Task, check_is_task, overrides
 from raytrainer._errors import TaskError
 from raytrainer._settings import Plan
@@ -26,10 +27,14 @@ _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 def build_task(make_task: Callable[[], Task], plan: Plan, device: torch.device) -> Task:
     if plan.bitwise:
         torch.set_num_threads(1)  # kernels split their sums by thread, initializers' too
+    if deterministic := plan.bitwise and is_gpu(device):
+        require_deterministic_kernels(device)
     reseed(device, plan.seed, "construct")
     task = make_task()
     check_is_task(type(task))
     task.place(device)
+    if deterministic:  # again, since a constructor may well switch cudnn.benchmark on
+        require_deterministic_kernels(device)
     return task
 
 

@@ -1,13 +1,15 @@
 """Adds up one step's gradients over micro-batches and workers, at their owners."""
 
+import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from functools import partial, reduce
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain, zip_longest
 
 import torch
 from torch import nn
 
-from raytrainer import _codec
+from raytrainer._engine import sparse
 from raytrainer._engine.buckets import Bucket
 from raytrainer._engine.exchange import Exchange
 from raytrainer._engine.group import Work
@@ -16,6 +18,8 @@ from raytrainer._engine.rounds import Round
 from raytrainer._errors import TaskError
 
 Gradients = dict[Shard, torch.Tensor]
+_Subtrees = dict[range, torch.Tensor]
+"""One bucket's sums, by the micro-batches that each covers."""
 
 
 class GradientSum:
@@ -48,16 +52,16 @@ class GradientSum:
         exchange = self._exchange
         if not exchange.sparse:
             return {}
-        parts = [self._sparse]
-        if self._group.size > 1:
-            parts = list(map(_codec.loads, self._group.share_bytes(_codec.dumps(self._sparse, "gradients"))))
-        sums = {}
-        for shard in exchange.shards:
-            terms = [term for part in parts for term in part.get(shard.name, [])]
-            if terms and shard.owner == self._group.rank:
-                device = exchange.parameters[shard.name].device
-                sums[shard] = reduce(_add_in_any_layout, (_coalesced(term.to(device)) for term in terms))
-        return sums
+        mine = {name: list(map(sparse.coalesced, self._sparse[name])) for name in exchange.sparse}
+        counts = self._group.share({name: sparse.count_rows(gradients) for name, gradients in mine.items()})
+        sums = {
+            shard: sparse.sum_at_owner(
+                self._group, mine[name], [each[name] for each in counts], exchange.sparse[name], shard.owner
+            )
+            for shard in exchange.shards
+            if (name := shard.name) in mine
+        }
+        return {shard: total for shard, total in sums.items() if total is not None}
 
 
 class OverlappedSum(GradientSum):
@@ -65,6 +69,7 @@ class OverlappedSum(GradientSum):
 
     def __init__(self, exchange: Exchange, shares: Sequence[range]) -> None:
         super().__init__(exchange, shares)
+        self._lock = threading.Lock()
         self._ready: set[str] = set()
         self._sent = 0
         self._works: list[Work] = []
@@ -96,13 +101,14 @@ class OverlappedSum(GradientSum):
                 hook.remove()
 
     def _on_gradient(self, name: str, _: torch.Tensor) -> None:
-        if name in self._ready:
-            raise TaskError(
-                f"The gradient of {name} arrived twice in one backward pass, after the first was due to "
-                "be sent. Pass use_reentrant=False to torch.utils.checkpoint."
-            )
-        self._ready.add(name)
-        self._send_ready()
+        with self._lock:  # autograd runs the hooks of each device on a thread of its own
+            if name in self._ready:
+                raise TaskError(
+                    f"The gradient of {name} arrived twice in one backward pass, after the first was due to "
+                    "be sent. Pass use_reentrant=False to torch.utils.checkpoint."
+                )
+            self._ready.add(name)
+            self._send_ready()
 
     def _send_ready(self) -> None:
         """Only ever in the one fixed order: NCCL pairs messages by their order alone."""
@@ -167,30 +173,52 @@ class TreeSum(GradientSum):
         self._subtrees.append((span, sums))
 
     def _finish(self) -> Gradients:
+        exchange, leaves = self._exchange, self._shares[-1].stop
+        sums: Gradients = {}
+        for device in dict.fromkeys(bucket.device for bucket in exchange.buckets):
+            buckets = [bucket for bucket in exchange.buckets if bucket.device == device]
+            collect = (
+                self._by_messages if device.type == "cpu" or self._group.size == 1 else self._by_all_to_all
+            )
+            for bucket, subtrees in collect(buckets):
+                root = _tree_total(subtrees, range(1 << (leaves - 1).bit_length()), leaves)
+                # Adding 0.0 turns -0.0, which only survives where no zeros were sent, into 0.0. It also copies
+                # each gradient out of its bucket: a CUDA reduction's bits depend on how its input is aligned.
+                sums |= {shard: gradient + 0.0 for shard, gradient in exchange.unpack(bucket, root).items()}
+        return sums
+
+    def _by_messages(self, buckets: Sequence[Bucket]) -> Iterator[tuple[Bucket, _Subtrees]]:
         exchange, group = self._exchange, self._group
         spans = [(rank, span) for rank, share in enumerate(self._shares) for span in whole_subtrees(share)]
         own = dict(self._subtrees)
-        awaited, parts = [], defaultdict[Bucket, dict[range, torch.Tensor]](dict)
-        for number, bucket in enumerate(exchange.buckets):
+        awaited, parts = [], defaultdict[Bucket, _Subtrees](dict)
+        for number, bucket in enumerate(buckets):
             for slot, (rank, span) in enumerate(spans):
                 tag = 1 + number * len(spans) + slot
                 if bucket.owner == rank == group.rank:
                     parts[bucket][span] = exchange.pack(bucket, own[span])
                 elif rank == group.rank:
-                    self._messages.send(exchange.pack(bucket, own[span]).cpu(), [bucket.owner], tag)
+                    self._messages.send(exchange.pack(bucket, own[span]), [bucket.owner], tag)
                 elif bucket.owner == group.rank:
                     self._messages.expect(bucket, rank, tag, partial(exchange.inbox, bucket, slot))
                     awaited.append((bucket, span))
         for (bucket, span), arrival in zip(awaited, self._messages.finish(), strict=True):
             parts[bucket][span] = arrival
-        leaves = self._shares[-1].stop
-        sums: Gradients = {}
-        for bucket, known in parts.items():
-            known = {span: part.to(bucket.device) for span, part in known.items()}
-            root = _tree_total(known, range(1 << (leaves - 1).bit_length()), leaves)
-            # Adding 0.0 turns -0.0, which only survives where no zeros were sent, into 0.0.
-            sums |= exchange.unpack(bucket, root + 0.0)
-        return sums
+        yield from parts.items()
+
+    def _by_all_to_all(self, buckets: Sequence[Bucket]) -> Iterator[tuple[Bucket, _Subtrees]]:
+        """Each collective brings every owner one bucket, so all links are busy and few copies are held."""
+        exchange, group = self._exchange, self._group
+        spans = list(map(whole_subtrees, self._shares))
+        owned = [[bucket for bucket in buckets if bucket.owner == rank] for rank in range(group.size)]
+        for turn in zip_longest(*owned):
+            outgoing = [[exchange.pack(b, sums) for _, sums in self._subtrees] if b else [] for b in turn]
+            if mine := turn[group.rank]:
+                incoming = [[mine.numel] * len(each) for each in spans]
+                arrivals = group.all_to_all(outgoing, incoming, mine.dtype, mine.device)
+                yield mine, dict(zip(chain(*spans), arrivals, strict=True))
+            else:
+                group.all_to_all(outgoing, [[]] * group.size, torch.uint8, buckets[0].device)
 
 
 def whole_subtrees(share: range) -> list[range]:
@@ -225,12 +253,3 @@ def _take_gradients(parameters: Mapping[str, nn.Parameter]) -> dict[str, torch.T
 
 def _dense(gradient: torch.Tensor) -> torch.Tensor:
     return gradient.to_dense() if gradient.is_sparse else gradient
-
-
-def _coalesced(gradient: torch.Tensor) -> torch.Tensor:
-    return gradient.coalesce() if gradient.is_sparse else gradient
-
-
-def _add_in_any_layout(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """A sparse embedding that is tied to a linear layer gets dense gradients."""
-    return _coalesced(right + left if left.is_sparse else left + right)

@@ -1,78 +1,21 @@
 """Real worker processes over real gloo, started once for all tests, with no Ray around them.
 
-The driver under test is the real one. `PoolCrew` carries its calls, and loses or adds workers on a script.
+The driver under test is the real one. `PoolCrew` carries its calls, and kills, drains or adds workers on a script.
 """
 
-import multiprocessing
 from dataclasses import dataclass, fields, replace
-
-import cloudpickle
-import torch
 
 import raytrainer as rt
 from raytrainer._data.opening import LocalSite
 from raytrainer._driver.snapshots import Seat
-from raytrainer._driver.worker import Worker
 from raytrainer._engine.backends import serve_store
-from raytrainer._engine.device import Numerics
 from raytrainer._engine.group import Rendezvous
-from raytrainer._errors import PeerLostError, WorkersLostError
+from raytrainer._engine.numerics import Numerics
 from raytrainer._job import Job
-
-LOOPBACK = "127.0.0.1"
-
-
-def _serve(pipe, address):
-    torch.set_num_threads(1)
-    worker = None
-    while True:
-        request = cloudpickle.loads(pipe.recv_bytes())
-        if worker and isinstance(request, dict):
-            worker.leave()
-        try:
-            if isinstance(request, dict):
-                request.pop("numerics").adopt()
-                worker, answer = Worker(device=torch.device("cpu"), address=address, **request), None
-            else:
-                with worker.blaming():
-                    answer = request(worker)
-        except (rt.Error, PeerLostError) as error:
-            worker.leave()
-            answer = error
-        pipe.send_bytes(cloudpickle.dumps(answer))
+from support.workers import LOOPBACK, ProcessesLostError, WorkerProcesses, die
 
 
-class Pool:
-    """The first three share memory. The fourth stands for another machine, so a group with it talks by gloo."""
-
-    def __init__(self, size):
-        context = multiprocessing.get_context("spawn")
-        self.pipes, self._processes = [], []
-        for number in range(size):
-            address = LOOPBACK if number < 3 else "127.0.0.3"
-            ours, theirs = context.Pipe()
-            self.pipes.append(ours)
-            self._processes.append(context.Process(target=_serve, args=(theirs, address), daemon=True))
-            self._processes[-1].start()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        for process in self._processes:
-            process.kill()
-            process.join()
-
-    def ask(self, requests):
-        """One request for each process number. Raises the first cause of any failure."""
-        for number, request in requests.items():
-            self.pipes[number].send_bytes(cloudpickle.dumps(request))
-        answers = [cloudpickle.loads(self.pipes[number].recv_bytes()) for number in requests]
-        errors = [answer for answer in answers if isinstance(answer, Exception)]
-        if errors:
-            raise min(errors, key=lambda error: isinstance(error, PeerLostError))
-        return answers
-
+class Pool(WorkerProcesses):
     def fitter(self, storage, monkeypatch):
         def fit(make_task, train, valid=None, *, callbacks=(), faults=(), **settings):
             def start(job, stack, session, make_crew):
@@ -108,20 +51,19 @@ class Fault:
 
 
 class PoolCrew:
-    device = "cpu"
-
     def __init__(self, pool, session, make_task, faults):
         workers = session.cluster.workers
         self.least, self.most = workers if isinstance(workers, tuple) else (workers, workers)
-        self.calls = 0
+        self.device, self.calls = session.cluster.device, 0
         self._pool, self._faults = pool, list(faults)
         self._recipe = {
             "make_task": make_task,
             "plan": session.plan,
+            "device": self.device,
             "sharded": session.cluster.optimize == "sharded",
             "numerics": Numerics.current(),
         }
-        self._ready, self._group, self._leaving = [], [], set()
+        self._ready, self._group, self._leaving, self._generation = [], [], set(), 0
         self._recruit(self.most)
 
     @property
@@ -134,13 +76,14 @@ class PoolCrew:
         self._recruit(count)
 
     def form(self, total_steps, head):
-        self._strike()
+        victims = self._strike()
         self._group, self._store = list(self._ready), serve_store(LOOPBACK)
+        self._generation, size = self._generation + 1, len(self._group)
         places = [
-            Rendezvous(LOOPBACK, self._store.port, 0, r, len(self._group)) for r in range(len(self._group))
+            Rendezvous(LOOPBACK, self._store.port, self._generation, rank, size) for rank in range(size)
         ]
         joins = [lambda worker, at=at: worker.join(at, total_steps, head) for at in places]
-        return self._pool.ask(dict(zip(self._group, joins, strict=True)))[0]
+        return self._ask(dict(zip(self._group, joins, strict=True)), victims)[0]
 
     def wanted_change(self):
         if self._leaving:
@@ -148,8 +91,7 @@ class PoolCrew:
         return "growth" if len(self._ready) > len(self._group) else None
 
     def each(self, method, *args):
-        self._strike()
-        return self.inspect(lambda worker: method(worker, *args))
+        return self._ask(dict.fromkeys(self._group, lambda worker: method(worker, *args)), self._strike())
 
     def inspect(self, look):
         return self._pool.ask(dict.fromkeys(self._group, look))
@@ -167,19 +109,29 @@ class PoolCrew:
 
     def begin_save(self, folder):
         receipts = self.each(lambda worker: (worker.begin_save(folder), worker.receipt.result())[1])
-        return lambda: (self._strike(), receipts)[1]
+        return lambda: (self._ask({}, self._strike()), receipts)[1]
 
     def watch(self):
         pass
 
     def _recruit(self, count):
-        free = [number for number in range(len(self._pool.pipes)) if number not in self._ready]
+        free = [number for number in range(self._pool.size) if number not in self._ready]
         new = free[: max(0, count - len(self._ready))]
         self._pool.ask(dict.fromkeys(new, self._recipe))
         self._ready += new
 
+    def _ask(self, requests, victims):
+        """The victims get SIGKILL while the others work on their requests."""
+        try:
+            return self._pool.ask(requests | dict.fromkeys(victims, die), self._generation)
+        except ProcessesLostError as loss:
+            self._ready = [number for number in self._ready if number not in loss.numbers]
+            raise
+
     def _strike(self):
+        """Returns the processes to kill at this call."""
         self.calls += 1
+        killed = set()
         for fault in [fault for fault in self._faults if fault.call == self.calls]:
             victims = {self._ready[rank % len(self._ready)] for rank in fault.ranks if self._ready}
             if fault.kind == "add":
@@ -187,5 +139,5 @@ class PoolCrew:
             elif fault.kind == "drain":
                 self._leaving |= victims & set(self._group)
             else:
-                self._ready = [number for number in self._ready if number not in victims]
-                raise WorkersLostError("a worker died")
+                killed |= victims
+        return killed
