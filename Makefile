@@ -22,6 +22,11 @@ test: $(INSTALLED)
 test-system: $(INSTALLED)
 	$(BIN)/pytest tests/system
 
+# It installs nothing, so that it can run with the torch that a GPU machine already has.
+.PHONY: test-gpu
+test-gpu:
+	PYTHONPATH=.:tests $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) tests/gpu/report.py $(ARGS)
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

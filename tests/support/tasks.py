@@ -83,3 +83,14 @@ class Noisy(rt.Task):
         from torchmetrics import Accuracy
 
         return {"accuracy": Accuracy("multiclass", num_classes=3)}
+
+
+class SplitMlp(Mlp):
+    """Its first layer stays on the CPU."""
+
+    def place(self, device):
+        self.net[2].to(device)
+
+    def compute_loss(self, batch):
+        hidden = self.net[:2](batch["x"].cpu()).to(batch["x"].device)
+        return F.cross_entropy(self.net[2](hidden), batch["y"])
