@@ -6,6 +6,7 @@ The actors are independent, so the pending ones are the demand that Ray's autosc
 import logging
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 import ray
 
@@ -31,23 +32,31 @@ Warn = Callable[[str], None]
 """Is told that the driver's own node is about to go."""
 
 
+class Clock(Protocol):
+    """The part of the `time` module that membership uses, so that a test can pass its own."""
+
+    def monotonic(self) -> float: ...
+
+    def sleep(self, seconds: float, /) -> None: ...
+
+
 class WatchedTime:
     """A clock that stands still while the driver isn't looking: a sleeping laptop has no hung workers."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
         self.now = 0.0
-        self._last = time.monotonic()
+        self._clock, self._last = clock, clock.monotonic()
 
     def advance(self) -> None:
-        moment = time.monotonic()
+        moment = self._clock.monotonic()
         self.now += min(moment - self._last, 0.5)
         self._last = moment
 
 
 class Roster:
-    def __init__(self, recipe: Recipe, cluster: Cluster, warn: Warn) -> None:
+    def __init__(self, recipe: Recipe, cluster: Cluster, warn: Warn, clock: Clock = time) -> None:
         self.members: list[Member] = []
-        self.time = WatchedTime()
+        self._clock, self.time = clock, WatchedTime(clock)
         self.view: View | None = None
         """The rows in use, which a newcomer fetches before it joins."""
         self._recipe, self._placement, self._cluster = recipe, recipe.placement, cluster
@@ -85,7 +94,7 @@ class Roster:
         return lost
 
     def await_available(self, count: int, idle: Callable[[], None]) -> None:
-        began, next_notice = time.monotonic(), _FIRST_NOTICE_SECONDS
+        began, next_notice = self._clock.monotonic(), _FIRST_NOTICE_SECONDS
         if count > len(self.available) and self.view is not None:
             next_notice = 0
         while True:
@@ -95,7 +104,7 @@ class Roster:
             self.update()
             if len(self.available) >= count:
                 return
-            waited = time.monotonic() - began
+            waited = self._clock.monotonic() - began
             if waited > self._cluster.wait_timeout:
                 raise ClusterError(
                     f"Gave up after {self._cluster.wait_timeout:g} s. {self._shortage()} Add nodes, lower "
@@ -105,7 +114,7 @@ class Roster:
                 log.warning("Waiting for workers. %s", self._shortage())
                 next_notice = waited + _NOTICE_SECONDS
             idle()
-            time.sleep(0.01)
+            self._clock.sleep(0.01)
 
     def close(self) -> None:
         for member in self.members:
