@@ -3,8 +3,10 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 BENCHMARKS := throughput chart one_worker short_run recovery memory growth data sizes soak
+# The tests start many processes on few cores. Each should find its bytecode cached, and none should spin while idle.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest
 
-.PHONY: install demo test test-system lint format bench $(BENCHMARKS:%=bench-%)
+.PHONY: install demo test test-system test-slow test-all lint format bench $(BENCHMARKS:%=bench-%)
 
 install: $(INSTALLED)
 
@@ -16,11 +18,17 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: $(INSTALLED)
 	$(BIN)/python jobs/digits.py
 
+# The three tiers have no test in common, and together they hold every test.
 test: $(INSTALLED)
-	$(BIN)/pytest --ignore tests/system
+	$(PYTEST) --ignore tests/system -m 'not slow'
 
 test-system: $(INSTALLED)
-	$(BIN)/pytest tests/system
+	$(PYTEST) tests/system -m 'not slow'
+
+test-slow: $(INSTALLED)
+	$(PYTEST) -m slow
+
+test-all: test test-system test-slow
 
 # It installs nothing, so that it can run with the torch that a GPU machine already has.
 .PHONY: test-gpu

@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 import shutil
@@ -37,6 +38,11 @@ def pytest_configure(config):
     )
 
 
+def pytest_collection_finish():
+    """Each full garbage collection would otherwise walk all that the test modules have imported."""
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -54,6 +60,36 @@ def float64():
 def pool():
     with Pool(4) as processes:
         yield processes
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    from support.fork_server import ForkServer  # The `gpu` tests run without its dependencies.
+
+    with ForkServer() as server:
+        yield server
+
+
+@pytest.fixture
+def forked_workers(fork_server):
+    """Any Ray that the test starts has a new worker ready in a fraction of a second."""
+    with fork_server.in_use():
+        yield
+
+
+@pytest.fixture(scope="session")
+def new_mlflow_database(tmp_path_factory):
+    """A function that puts an empty database at a path and returns its URI. A copy saves MLflow's migrations."""
+    from mlflow import MlflowClient
+
+    template = tmp_path_factory.mktemp("template") / "mlflow.db"
+    MlflowClient(f"sqlite:///{template}").search_experiments()
+
+    def copy_to(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return f"sqlite:///{shutil.copy(template, path)}"
+
+    return copy_to
 
 
 @pytest.fixture

@@ -29,8 +29,8 @@ print(json.dumps({"code": sys.modules["raytrainer"].__file__, "answers": answers
 """
 
 
-def test_the_best_checkpoint_is_logged_once_and_served_in_a_fresh_process(fit, tmp_path):
-    uri = f"sqlite:///{tmp_path}/mlflow.db"
+def test_the_best_checkpoint_is_logged_once_and_served_in_a_fresh_process(fit, tmp_path, new_mlflow_database):
+    uri = new_mlflow_database(tmp_path / "mlflow.db")
     run = partial(fit, Mlp, table(), table(20), track=True, tracking_uri=uri, log_model=True, name="run")
     run(epochs=1)
     result = run(epochs=3)

@@ -62,10 +62,11 @@ class Numbered(Catalog):
     lanes = LANES
 
     def __init__(self, rows, sizes):
-        self.rows, self.sizes, self.rows_read = rows, sizes, []
+        self.rows, self.rows_read = rows, []
+        self._tables = [block.table for block in Blocks(rows, sizes)]
 
     def tables(self, start):
-        for table in skipping(start, (block.table for block in Blocks(self.rows, self.sizes))):
+        for table in skipping(start, iter(self._tables)):
             self.rows_read += table["id"].to_pylist()
             yield table
 
@@ -159,6 +160,7 @@ def test_a_deep_resume_reads_no_row_from_before_its_window():
         order.rows_at(range(9000, 9100))
     )
     spare = 2 * LANES * 3  # a table may reach past the end of a lane
+    assert catalog.rows_read
     assert len(set(catalog.rows_read) & set(order.rows_at(range(14 * 640)))) <= spare
 
 

@@ -5,13 +5,16 @@ import secrets
 import sys
 import tempfile
 import time
+from functools import cache
 from pathlib import Path
 
 import psutil
+import ray
 
 import raytrainer as rt
 from raytrainer._cluster.crew import RayCrew
-from support.processes import Child, free_ports, program
+from support.fork_server import launcher_of
+from support.processes import Child, free_ports, program, wait_until
 from support.tasks import Noisy
 
 LOOPBACK = "127.0.0.2"  # Ray would swap 127.0.0.1 for the machine's outside address
@@ -55,7 +58,14 @@ class Nodes:
         return self._start(host, options, within, cwd)
 
     def holding(self, process):
-        return next(child for child in self._children if process in child.family())
+        return next(child for child in self._children if launcher_of(process) in child.family())
+
+    def remove_added(self):
+        """Leaves only the head, and waits until Ray knows it."""
+        while self._children[-1] is not self.head:
+            self._children.pop().kill()
+        with ray.init(self.address, logging_level="error"):
+            wait_until(lambda: sum(node["Alive"] for node in ray.nodes()) == 1, "Ray to miss the nodes")
 
     def _start(self, host, options, within=(), cwd=None):
         # Nodes that share a temp folder delete each other's files.
@@ -70,12 +80,19 @@ class Nodes:
         return self._children[-1]
 
 
+@cache
+def _await_admission(signals):
+    """It is cached, so that only a new worker waits, and not a survivor that builds its task again."""
+    wait_until(lambda: not (signals / "hold").exists(), "new workers to be admitted")
+
+
 class Unhurried(Noisy):
     """It dawdles until a file tells it to hurry, so a run lasts exactly as long as its test needs it."""
 
     def __init__(self, signals):
         super().__init__()
         self.signals = Path(signals)
+        _await_admission(self.signals)
 
     def run_step(self, step):
         if not (self.signals / "hurry").exists():
@@ -112,6 +129,13 @@ class Director:
     def workers(self):
         """Their processes, by rank."""
         return [psutil.Process(member.place.pid) for member in self.crew._group]
+
+    def hold_newcomers(self):
+        """Otherwise a lost worker's replacement may be ready before the survivors have regrouped."""
+        (self.signals / "hold").touch()
+
+    def admit_newcomers(self):
+        (self.signals / "hold").unlink()
 
     def steps(self, count=10):
         """By default enough of them to span a snapshot."""

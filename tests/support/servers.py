@@ -13,7 +13,7 @@ from support.processes import Child, free_port, free_ports, program, wait_until
 
 
 def require(found, what):
-    """CI installs every server, so there a missing one is a failure."""
+    """Skips for a missing tool, data set or privilege. CI provides them all, so there it fails instead."""
     if not found:
         (pytest.fail if os.environ.get("RAYTRAINER_TEST_ALL") else pytest.skip)(f"needs {what}")
 

@@ -19,6 +19,16 @@ def s3(s3_server, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    with MlflowServer(tmp_path_factory.mktemp("mlflow")) as server:
+def server(tmp_path_factory, new_mlflow_database):
+    folder = tmp_path_factory.mktemp("mlflow")
+    new_mlflow_database(folder / "db")
+    with MlflowServer(folder) as server:
         yield server
+
+
+@pytest.fixture
+def home(tmp_path, new_mlflow_database):
+    """A home folder for a job's process, in which MLflow's default database already exists."""
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    new_mlflow_database(tmp_path / ".raytrainer" / "mlflow.db")
+    return tmp_path

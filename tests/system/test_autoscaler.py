@@ -17,6 +17,8 @@ from support.pool import split_settings
 from support.processes import free_port, program, wait_until
 from support.tasks import table
 
+pytestmark = pytest.mark.slow
+
 HEAD_ID = "f" * 51 + "00000"
 MOST_NODES = 3
 COMMANDS = ["initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray"]
@@ -60,6 +62,7 @@ def configuration(port):
 
 
 @pytest.mark.parametrize(("lazy", "most"), [(False, MOST_NODES), (True, MOST_NODES - 1)])
+@pytest.mark.usefixtures("forked_workers")
 def test_a_run_grows_from_no_node_to_its_maximum_and_leaves_no_demand(tmp_path, monkeypatch, lazy, most):
     """A lazy data set needs a node of its own."""
 

@@ -15,11 +15,14 @@ CODE = {
 }
 
 
-@pytest.mark.parametrize("page", CODE)
-def test_a_pages_code_runs(page, tmp_path):
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+@pytest.mark.usefixtures("forked_workers")
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", *(pytest.param(page, marks=pytest.mark.slow) for page in CODE if page != "README.md")],
+)
+def test_a_pages_code_runs(page, tmp_path, home):
     (tmp_path / "job.py").write_text(CODE[page])
-    env = os.environ | {"HOME": str(tmp_path)}
+    env = os.environ | {"HOME": str(home)}
     with Child([sys.executable, "job.py"], tmp_path / "output", cwd=tmp_path, env=env) as script:
         assert script.process.wait(240) == 0, script.output
     assert page != "README.md" or script.output.endswith("slope 3.0\n")

@@ -2,7 +2,11 @@
 
 import re
 
+import pytest
+
 from support.processes import ROOT, Child, program
+
+pytestmark = pytest.mark.slow
 
 FORGETFUL = """
 import raytrainer as rt
@@ -66,6 +70,7 @@ def test_a_worker_that_starts_late_adds_nothing_to_the_schedule(tmp_path):
     assert (tmp_path / "ticket 1").exists()
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_a_task_with_hidden_state_fails(tmp_path):
     (tmp_path / "job.py").write_text(FORGETFUL)
     status, output = drilled(tmp_path, "--faults", "1", tmp_path / "job.py")

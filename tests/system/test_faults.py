@@ -15,6 +15,7 @@ import raytrainer as rt
 from raytrainer import _storage
 from raytrainer._cluster import catalogs, runtime, stall
 from raytrainer._data import opening
+from support.fork_server import ray_processes
 from support.nodes import Director, Nodes, Unhurried
 from support.plain import assert_same_run
 from support.pool import split_settings
@@ -25,37 +26,71 @@ TRAIN, VALID = table(2400), table(50, seed=1)
 WRITE = _storage.Location._write_once
 
 
+@pytest.fixture(scope="module")
+def shared_head(fork_server):
+    """It misses a dead node within about a second, so that the next test needn't wait."""
+    with fork_server.in_use(), pytest.MonkeyPatch.context() as patch:
+        with pytest.MonkeyPatch.context() as for_the_head:
+            for name, value in {"initial_delay_ms": 1000, "period_ms": 200}.items():
+                for_the_head.setenv(f"RAY_health_check_{name}", str(value))
+            cluster = Nodes(patch)
+        with cluster:
+            yield cluster
+
+
 @pytest.fixture
-def nodes(monkeypatch):
+def nodes(shared_head):
+    yield shared_head
+    shared_head.remove_added()
+
+
+@pytest.fixture
+def default_nodes(forked_workers, monkeypatch):
+    """With Ray's default health checks, under which a dead node counts as alive for 13 s."""
     with Nodes(monkeypatch) as cluster:
         yield cluster
 
 
-@pytest.fixture
-def play(tmp_path, monkeypatch):
-    """Run under a script of faults, compare with a calm run in this process, and give the recoveries."""
+def fit_in(folder, task, train, callbacks=(), **settings):
     torch.set_default_dtype(torch.float32)
+    settings |= {"bitwise": True, "shuffle": True, "epochs": 2, "steps": 400, "log_every": 7}
+    settings, callbacks = (
+        split_settings(folder / "runs", settings),
+        [*callbacks, rt.EarlyStopping(patience=2)],
+    )
+    return rt.fit(partial(task, folder), train, VALID, callbacks=callbacks, **settings)
+
+
+@pytest.fixture(scope="module")
+def calm(tmp_path_factory):
+    """The uninterrupted run, in this process."""
+    folder = tmp_path_factory.mktemp("calm")
+    (folder / "hurry").touch()
+    return fit_in(folder, Unhurried, TRAIN)
+
+
+@pytest.fixture
+def play(tmp_path, monkeypatch, calm):
+    """Run under a script of faults, compare with the calm run, and give the recoveries."""
 
     def play(script, *, task=Unhurried, train=TRAIN, **cluster):
-        def fit(data, callbacks=(), **settings):
-            settings |= {"bitwise": True, "shuffle": True, "epochs": 3, "steps": 600, "log_every": 7}
-            callbacks = [*callbacks, rt.EarlyStopping(patience=2)]
-            settings = split_settings(tmp_path / "runs", settings)
-            return rt.fit(partial(task, tmp_path), data, VALID, callbacks=callbacks, **settings)
-
         director = Director(script, tmp_path, monkeypatch)
-        result = fit(train, [director], **cluster)
+        result = fit_in(tmp_path, task, train, [director], **cluster)
         assert director.finished
-        assert_same_run(result, fit(TRAIN), partial(task, tmp_path), tolerance=0)
+        assert_same_run(result, calm, partial(task, tmp_path), tolerance=0)
         return result.recoveries
 
     return play
 
 
-@pytest.mark.parametrize("optimize", ["sharded", "main"])
+@pytest.mark.parametrize(
+    ("optimize", "health_checks"),
+    [("sharded", "default"), pytest.param("main", "quick", marks=pytest.mark.slow)],
+)
 def test_killed_workers_and_a_lost_node_cost_a_few_steps_and_no_surviving_process(
-    nodes, play, tmp_path, optimize
+    request, play, tmp_path, optimize, health_checks
 ):
+    nodes = request.getfixturevalue({"default": "default_nodes", "quick": "nodes"}[health_checks])
     for _ in range(3):
         nodes.add()
     pq.write_table(TRAIN, tmp_path / "train.parquet")
@@ -64,9 +99,11 @@ def test_killed_workers_and_a_lost_node_cost_a_few_steps_and_no_surviving_proces
         yield lambda event: len(run.workers) == 3
         yield run.steps()
         first, *survivors = run.workers
+        run.hold_newcomers()
         first.kill()
         yield run.size(2)
         assert run.workers == survivors
+        run.admit_newcomers()
         yield run.size(3)
         yield run.steps()
         first, *survivors = run.workers
@@ -102,7 +139,8 @@ def test_a_run_grows_and_drains_without_losing_a_step(nodes, play):
     assert ["was given notice" in recovery.cause for recovery in recoveries[-3:]] == [False, True, True]
 
 
-def test_a_frozen_worker_is_put_out_and_replaced_but_slow_ones_are_not(nodes, play, caplog):
+@pytest.mark.slow
+def test_a_frozen_worker_is_put_out_and_replaced_but_slow_ones_are_not(nodes, play):
     nodes.add(cpus=3)
 
     class Slow(Unhurried):
@@ -126,7 +164,6 @@ def test_a_frozen_worker_is_put_out_and_replaced_but_slow_ones_are_not(nodes, pl
 
     (recovery,) = play(script, task=Slow, workers=2, hang_timeout=5)
     assert "sent no heartbeat for 5 s" in recovery.cause
-    assert "Waiting for workers. 1 of the 2 needed are ready" in caplog.text
 
 
 class Doomed(Unhurried):
@@ -151,6 +188,7 @@ class Doomed(Unhurried):
         super().run_step(step)
 
 
+@pytest.mark.slow
 def test_failures_during_recovery_validation_and_a_save_are_survived(nodes, play, tmp_path):
     nodes.add(cpus=3)
 
@@ -172,7 +210,8 @@ def test_failures_during_recovery_validation_and_a_save_are_survived(nodes, play
     assert sum(recovery.cause.count("died") for recovery in recoveries) == 4
 
 
-def test_below_its_minimum_a_run_saves_waits_and_gives_up(nodes, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_below_its_minimum_a_run_saves_waits_and_gives_up(nodes, tmp_path, monkeypatch, caplog):
     nodes.add(), nodes.add()
 
     def script(run):
@@ -186,24 +225,31 @@ def test_below_its_minimum_a_run_saves_waits_and_gives_up(nodes, tmp_path, monke
     with pytest.raises(rt.ClusterError, match=r"Gave up after 3 s\. 1 of the 2 needed are ready"):
         rt.fit(partial(Unhurried, tmp_path), TRAIN, callbacks=[director], **settings)
     assert director.finished
+    assert "Waiting for workers. 1 of the 2 needed are ready" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_alive_but_stuck_has_its_stack_shown(nodes, tmp_path, monkeypatch):
     class Stuck(Unhurried):
         def compute_loss(self, batch):
-            time.sleep(3600 * (6 in batch["id"]))
+            if 6 in batch["id"]:
+                (self.signals / "stuck").touch()
+                time.sleep(3600)
             return super().compute_loss(batch)
 
+    def with_no_patience_once_stuck(watch, *args):
+        if (tmp_path / "stuck").exists():
+            monkeypatch.setattr(stall, "_STUCK_LIMIT", 0)
+        return is_deadlock(watch, *args)
+
     nodes.add(cpus=2)
-    monkeypatch.setattr(stall, "_STUCK_LIMIT", 2)
+    is_deadlock = stall.StallWatch.is_deadlock
+    monkeypatch.setattr(stall.StallWatch, "is_deadlock", with_no_patience_once_stuck)
     with pytest.raises(rt.ClusterError, match=r"(?s)alive, but got nowhere.*Rank 1:.*time\.sleep\(3600"):
-        rt.fit(
-            partial(Stuck, tmp_path),
-            TRAIN,
-            **split_settings(tmp_path / "runs", {"workers": 2, "hang_timeout": 8}),
-        )
+        rt.fit(partial(Stuck, tmp_path), TRAIN, **split_settings(tmp_path / "runs", {"workers": 2}))
 
 
+@pytest.mark.slow
 def test_a_full_disk_ends_the_run_and_a_damaged_checkpoint_is_passed_over(
     nodes, tmp_path, monkeypatch, caplog
 ):
@@ -228,6 +274,7 @@ def test_a_full_disk_ends_the_run_and_a_damaged_checkpoint_is_passed_over(
     assert f"Passing over the checkpoint {newest.name}" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["files", "lazy"])
 def test_streaming_data_outlives_the_node_that_reads_it(nodes, play, tmp_path, monkeypatch, source):
     nodes.add(cpus=2), nodes.add(cpus=2)
@@ -242,10 +289,7 @@ def test_streaming_data_outlives_the_node_that_reads_it(nodes, play, tmp_path, m
     def reader():
         if source == "lazy":
             return nodes.holding(psutil.Process(int((tmp_path / "map").read_text())))
-        everyone = psutil.Process().children(recursive=True)
-        return nodes.holding(
-            next(p for p in everyone if is_running(p) and p.name().startswith("ray::_Reader"))
-        )
+        return nodes.holding(ray_processes("_Reader")[0])
 
     def script(run):
         yield run.steps()
@@ -262,6 +306,7 @@ def test_streaming_data_outlives_the_node_that_reads_it(nodes, play, tmp_path, m
         play(script, train=train, workers=(1, 2))
 
 
+@pytest.mark.slow
 def test_a_notice_costs_no_step_where_a_worker_must_also_make_room_for_a_lazy_data_set(nodes, play):
     nodes.add(cpus=2), nodes.add(cpus=2)
 

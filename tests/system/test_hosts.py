@@ -16,10 +16,14 @@ from support.plain import plain_loop
 from support.processes import wait_until
 from support.tasks import Mlp, table
 
+pytestmark = pytest.mark.slow
+
 PLAN = rt.Plan(batch_size=12, micro_batch_size=3, epochs=2, shuffle=False)
 
 
-def test_a_notebook_trains_its_own_class_twice_and_predicts(tmp_path):
+@pytest.mark.usefixtures("forked_workers")
+def test_a_notebook_trains_its_own_class_twice_and_predicts(tmp_path, home, monkeypatch):
+    monkeypatch.setenv("HOME", str(home))
     cells = [
         """
         import pyarrow as pa, ray, torch, raytrainer as rt
@@ -54,8 +58,9 @@ def test_a_notebook_trains_its_own_class_twice_and_predicts(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def two_cpus():
-    ray.init(address="local", num_cpus=2, include_dashboard=False)
+def two_cpus(fork_server):
+    with fork_server.in_use():
+        ray.init(address="local", num_cpus=2, include_dashboard=False)
     yield
     ray.shutdown()
 

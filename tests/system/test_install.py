@@ -9,6 +9,8 @@ import pytest
 
 from support.processes import ROOT, python_without_raytrainer
 
+pytestmark = pytest.mark.slow
+
 TRAIN = """
 import pyarrow as pa, torch, raytrainer as rt
 

@@ -110,6 +110,7 @@ def test_the_parts_fit_each_other(resources):
     assert len(images) == 1
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_the_rayjobs_entrypoint_and_environment_train_against_the_deployments_server(tmp_path, monkeypatch):
     resources = render("overlays/cpu")
     job, settings = only(resources, "RayJob")["spec"], only(resources, "ConfigMap")["data"]

@@ -31,6 +31,7 @@ def fit(tmp_path, server, request):
     return fit
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_a_run_whose_storage_is_lost_goes_on_from_mlflow_with_its_best(fit, server, tmp_path, request):
     class Secluded(Noisy):  # defined here, so that the worker doesn't import this module
         def collate(self, columns):

@@ -21,7 +21,7 @@ JOB = """
 import sys
 from functools import partial
 import raytrainer as rt
-from support.nodes import Nodes, Unhurried
+from support.nodes import Unhurried
 from support.pool import split_settings
 from support.tasks import table
 
@@ -83,6 +83,8 @@ def test_a_server_that_is_down_at_launch_is_caught_up_after_a_restart(fit, serve
     assert_mirrors(MlflowClient(server.uri), result)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked_workers")
 def test_a_killed_cluster_and_then_a_superseded_driver_leave_the_uninterrupted_run(
     fit, server, tmp_path, monkeypatch
 ):

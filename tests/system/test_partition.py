@@ -14,7 +14,10 @@ from support.nodes import Director, Nodes, Unhurried
 from support.plain import assert_same_run
 from support.pool import split_settings
 from support.processes import Child, can_make_namespaces, is_running, wait_until
+from support.servers import require
 from support.tasks import table
+
+pytestmark = pytest.mark.slow
 
 INSIDE = "RAYTRAINER_TEST_OWN_NETWORK"
 HEAD, FAR = "10.77.0.1", "10.77.0.2"
@@ -26,8 +29,7 @@ def ip(command, within=()):
 
 def test_a_node_that_is_cut_off_is_put_out_and_cannot_come_back(tmp_path, monkeypatch, request):
     if INSIDE not in os.environ:
-        if not can_make_namespaces():
-            pytest.skip("needs root, iproute2 and util-linux")
+        require(can_make_namespaces(), "root, iproute2 and util-linux")
         command = [
             "unshare",
             "--net",

@@ -44,6 +44,7 @@ def test_images_are_read_by_class(s3, tmp_path):
     assert rt.Files(s3(tmp_path)).read().to_pydict() == rows.to_pydict()
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_two_workers_stream_from_s3_and_resume_a_run_begun_on_local_files(s3, tmp_path, monkeypatch):
     (data := tmp_path / "data").mkdir()
     WRITERS["parquet"](table(300), data / "rows.parquet")

@@ -74,6 +74,8 @@ def test_an_older_driver_sees_the_newer_one_and_commits_nothing_more(storage):
     newer.check_claim()
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked_workers")
 def test_a_worker_writes_through_fsspec_and_reads_what_was_staged_there(s3, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "local")  # any address counts as a cluster, which can't see the laptop
     begun = interrupted(partial(fit, tmp_path / "laptop"), 4)
@@ -93,6 +95,8 @@ def test_a_node_with_the_wrong_key_is_named_and_the_key_is_not(s3, monkeypatch):
     assert "another secret" not in str(refusal.value)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked_workers")
 def test_a_node_local_path_is_refused_at_the_start_and_keeps_a_late_joiner_out(tmp_path, monkeypatch, caplog):
     """Each node has a working directory of its own, so this one path leads to different folders."""
 

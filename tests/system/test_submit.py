@@ -19,6 +19,8 @@ from support.processes import ROOT, is_running, python_without_raytrainer, wait_
 from support.submitted import Submitted
 from support.tasks import table
 
+pytestmark = pytest.mark.slow
+
 EPOCHS = 8  # the first job is stopped in its second or third
 NOISE = r"INFO|WARN|Warning|Traceback|pid=|\x1b|\r"
 

@@ -22,13 +22,6 @@ from support.tasks import Mlp, Noisy, table
 HERE = rt.Cluster(workers=0, device="cpu")
 
 
-@pytest.fixture(scope="module", autouse=True)
-def users_own_ray():
-    ray.init(address="local", num_cpus=2, include_dashboard=False)
-    yield
-    ray.shutdown()
-
-
 class Sampling(Noisy):
     """It has no optimizer, and its outputs show the micro-batch's size and random numbers."""
 
