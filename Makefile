@@ -6,7 +6,7 @@ BENCHMARKS := throughput chart one_worker short_run recovery memory growth data 
 # The tests start many processes on few cores. Each should find its bytecode cached, and none should spin while idle.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest
 
-.PHONY: install demo test test-system test-slow test-all lint format bench $(BENCHMARKS:%=bench-%)
+.PHONY: install demo test test-gpu test-system test-slow test-all lint format bench $(BENCHMARKS:%=bench-%)
 
 install: $(INSTALLED)
 
@@ -18,7 +18,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: $(INSTALLED)
 	$(BIN)/python jobs/digits.py
 
-# The three tiers have no test in common, and together they hold every test.
+# These three and test-gpu have no test in common, and together they hold every test.
 test: $(INSTALLED)
 	$(PYTEST) --ignore tests/system -m 'not slow'
 
@@ -28,10 +28,9 @@ test-system: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(PYTEST) -m slow
 
-test-all: test test-system test-slow
+test-all: test test-gpu test-system test-slow
 
 # It installs nothing, so that it can run with the torch that a GPU machine already has.
-.PHONY: test-gpu
 test-gpu:
 	PYTHONPATH=.:tests $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) tests/gpu/report.py $(ARGS)
 

@@ -11,7 +11,8 @@ import torch
 import raytrainer as rt
 from raytrainer._engine import backends, nccl
 from raytrainer._engine.group import Group
-from support.gpu import needs_simulation, simulation
+from raytrainer._errors import PeerLostError
+from support.gpu import DEVICE, needs_simulation, simulation
 from support.plain import assert_same_run
 from support.pool import Fault
 from support.tasks import Mlp, Noisy, table
@@ -129,6 +130,20 @@ def test_a_failing_gpu_counts_as_a_lost_worker(on_gpu, pool, plant, where):
 
 
 @needs_simulation
+def test_a_gpu_that_fails_as_it_is_opened_is_a_cluster_error(on_gpu, monkeypatch):
+    monkeypatch.setattr(simulation.runtime.gpu, "error", None)
+    simulation.runtime.gpu.fail(*simulation.runtime.ECC)
+    with pytest.raises(rt.ClusterError, match=r"The GPU failed \(CUDA error: uncorrectable ECC"):
+        on_gpu(Mlp, table())
+
+
+def test_a_group_that_is_closed_launches_nothing():
+    (group := Group(0, 2)).close()
+    with pytest.raises(PeerLostError, match="NCCL was aborted"):
+        group.reduce(torch.ones(1, device=DEVICE), 0)
+
+
+@needs_simulation
 @pytest.mark.parametrize("check", ["on the host", "in a kernel"])
 def test_the_garbage_of_an_aborted_collective_is_not_blamed_on_the_task(fit, on_gpu, plant, tmp_path, check):
     class Careful(Reading):
@@ -162,11 +177,21 @@ def test_nccl_that_never_connects_is_given_up_with_a_message(on_gpu, plant):
         on_gpu(Mlp, table(), workers=2)
 
 
+@needs_simulation
+def test_torchs_cache_is_emptied_before_nccl_asks_for_memory(on_gpu, plant):
+    def check():
+        assert simulation.runtime.gpu.caches_emptied == 1
+
+    plant(lambda: setattr(simulation.runtime.gpu, "caches_emptied", 0), [0])
+    plant(before_call(backends, "connect_nccl", 1, check), [0])
+    assert on_gpu(Mlp, table(), workers=2, steps=1).steps == 1
+
+
 def test_several_workers_on_one_gpu_are_refused(on_gpu, plant):
     def take_the_first_gpu():
         os.environ.pop("NCCL_HOSTID", None)
         if simulation:
-            simulation.runtime.gpu.uuid = "the first"
+            os.environ["CUDA_VISIBLE_DEVICES"] = "0"
         else:
             torch.cuda.set_device(0)
 

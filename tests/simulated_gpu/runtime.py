@@ -21,8 +21,6 @@ class RuleError(AssertionError):
 class Gpu:
     def __init__(self):
         self.generator = torch.Generator()
-        self.uuid = None
-        """By default each process has a GPU of its own."""
         self.error = None
         """Makes the exception that every call raises from now on."""
         self.queue = deque()
@@ -91,6 +89,11 @@ class Stream:
 DEFAULT_STREAM = Stream()
 
 
+def _properties(device):
+    """Each process has a GPU of its own, unless it was given one as Ray does it."""
+    return SimpleNamespace(uuid=os.environ.get("CUDA_VISIBLE_DEVICES") or os.getpid())
+
+
 def _empty_cache():
     gpu.drain()
     gpu.caches_emptied += 1
@@ -110,7 +113,7 @@ def install():
         _is_in_bad_fork=lambda: False,
         device_count=lambda: 1,
         current_device=lambda: gpu.check() or 0,
-        get_device_properties=lambda device: SimpleNamespace(uuid=gpu.uuid or os.getpid()),
+        get_device_properties=_properties,
         get_device_name=lambda device: "a simulated GPU",
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         manual_seed=gpu.generator.manual_seed,

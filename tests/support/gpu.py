@@ -8,8 +8,6 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-# Asking NVML leaves CUDA unstarted, so that the workers' fork server can still fork.
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # bitwise runs share this process with earlier tests
 SIMULATED = not torch.cuda.is_available()
 simulation = importlib.import_module("simulated_gpu") if SIMULATED else None

@@ -23,6 +23,7 @@ LOOPBACK = "127.0.0.1"
 
 def _forking_context():
     """Its processes start with the slow imports done."""
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import could start CUDA, which no fork survives
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "support.tasks", "torch._dynamo", "torchmetrics", "pytest"])
     return context
