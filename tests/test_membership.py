@@ -10,7 +10,7 @@ from raytrainer._cluster.placement import Capacity, place
 from raytrainer._cluster.roster import Roster
 from raytrainer._cluster.stall import StallWatch
 from raytrainer._driver.worker import Heartbeat
-from raytrainer._errors import UnsharedStorageError
+from raytrainer._errors import DeviceLostError, MissingDeviceError, UnsharedStorageError
 from support.fake_ray import FakeRay
 
 TICK = 0.25
@@ -151,6 +151,27 @@ def test_a_newcomer_without_the_storage_stays_out_and_tries_again_after_15_secon
     late.start_result = place
     assert (run.losses_in(13), run.available) == ([], [first])
     assert (run.losses_in(3), run.available) == ([], [first, late])
+
+
+@pytest.mark.parametrize("failure", [DeviceLostError, MissingDeviceError])
+def test_a_newcomer_with_a_bad_gpu_holds_it_to_the_end_and_another_is_asked_for(cluster, caplog, failure):
+    cluster.room = 1
+    run = Membership(cluster)
+    first, bad = cluster.actors
+    run.roster.view, cluster.room, bad.start_result = "some rows", 3, Failure(failure("It has failed."))
+    assert run.losses_in(100) == []
+    assert (run.available, bad.dead) == ([first, cluster.actors[2]], False)
+    assert caplog.messages == [
+        "A new worker stays out, and holds its GPU so that no other gets it. It has failed."
+    ]
+    run.roster.close()
+    assert bad.dead
+
+
+def test_a_gpu_that_is_missing_before_the_first_step_is_a_wrong_setting(cluster):
+    cluster.on_creation = lambda actor: setattr(actor, "start_result", Failure(MissingDeviceError("No GPU.")))
+    with pytest.raises(rt.ConfigError, match="No GPU"):
+        Membership(cluster)
 
 
 def waiting_for(cluster, *waits, **settings):

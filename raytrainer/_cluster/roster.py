@@ -17,7 +17,7 @@ from raytrainer._cluster.member import Member, MemberLostError, finished
 from raytrainer._cluster.recipe import Recipe
 from raytrainer._data.feed import View
 from raytrainer._driver.worker import Heartbeat
-from raytrainer._errors import ClusterError, UnsharedStorageError
+from raytrainer._errors import ClusterError, DeviceLostError, MissingDeviceError, UnsharedStorageError
 from raytrainer._settings import Cluster
 
 log = logging.getLogger(__name__)
@@ -63,6 +63,7 @@ class Roster:
         self._warn, self._own_node = warn, ray.get_runtime_context().get_node_id()
         self._drains_checked, self._draining = 0.0, set[str]()
         self._failed_starts = 0
+        self._quarantined: list[Member] = []
         self._demand = Demand()
         self._wanted = self._placement.wanted(self._cpus())
         self._recruit()
@@ -117,7 +118,7 @@ class Roster:
             self._clock.sleep(0.01)
 
     def close(self) -> None:
-        for member in self.members:
+        for member in self.members + self._quarantined:
             member.kill()
         self._demand.withdraw()
 
@@ -138,6 +139,9 @@ class Roster:
         except UnsharedStorageError as refusal:
             self._keep_out(member, refusal)
             return
+        except (DeviceLostError, MissingDeviceError) as failure:
+            self._quarantine(member, failure)
+            return
         if member.place is None:
             member.place, member.refusal = result, None
             # This answer counts as a heartbeat, so that nobody joins the group unwatched.
@@ -155,6 +159,15 @@ class Roster:
             log.warning("A new worker stays out until it reaches the storage. %s", refusal)
         member.refusal = str(refusal)
         member.starting = member.actor.start.remote(self._recipe, after=_PROBE_AGAIN_SECONDS)
+
+    def _quarantine(self, member: Member, failure: DeviceLostError | MissingDeviceError) -> None:
+        """A bad GPU doesn't end the run. Its actor stays, or Ray would give that GPU to the replacement."""
+        if self.view is None and isinstance(failure, MissingDeviceError):
+            raise failure
+        log.warning("A new worker stays out, and holds its GPU so that no other gets it. %s", failure)
+        self.members = [each for each in self.members if each is not member]
+        self._quarantined.append(member)
+        self._failed_starts += 1
 
     def _listen(self, member: Member, answered: bool) -> None:
         silence = self.time.now - member.asked_at
