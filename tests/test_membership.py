@@ -154,18 +154,27 @@ def test_a_newcomer_without_the_storage_stays_out_and_tries_again_after_15_secon
 
 
 @pytest.mark.parametrize("failure", [DeviceLostError, MissingDeviceError])
-def test_a_newcomer_with_a_bad_gpu_holds_it_to_the_end_and_another_is_asked_for(cluster, caplog, failure):
+def test_a_newcomer_with_a_bad_gpu_holds_it_for_a_minute_while_another_is_asked_for(cluster, caplog, failure):
     cluster.room = 1
-    run = Membership(cluster)
+    run = Membership(cluster, wait_timeout=50)
     first, bad = cluster.actors
-    run.roster.view, cluster.room, bad.start_result = "some rows", 3, Failure(failure("It has failed."))
-    assert run.losses_in(100) == []
-    assert (run.available, bad.dead) == ([first, cluster.actors[2]], False)
-    assert caplog.messages == [
-        "A new worker stays out, and holds its GPU so that no other gets it. It has failed."
-    ]
-    run.roster.close()
-    assert bad.dead
+    run.roster.view, cluster.room, bad.start_result = "some rows", 2, Failure(failure("It has failed."))
+    assert run.losses_in(TICK) == []
+    (warning,) = caplog.messages
+    assert warning.endswith("holds its GPU for a minute so that no other gets it. It has failed.")
+    with pytest.raises(rt.ClusterError, match=r"1 of the 2 needed are ready.*The GPUs of 1 more have failed"):
+        run.roster.await_available(2, lambda: None)
+    assert not bad.dead
+    assert (run.losses_in(11), bad.dead, run.available) == ([], True, [first, cluster.actors[2]])
+
+
+def test_a_bad_gpu_is_given_back_when_the_run_ends(cluster):
+    cluster.room = 1
+    cluster.on_creation = lambda actor: setattr(
+        actor, "start_result", Failure(DeviceLostError("It has failed."))
+    )
+    Membership(cluster, workers=1).roster.close()
+    assert [actor.dead for actor in cluster.actors] == [True, True]
 
 
 def test_a_gpu_that_is_missing_before_the_first_step_is_a_wrong_setting(cluster):

@@ -27,6 +27,7 @@ _STARTING_SILENCE_SECONDS = 60.0  # loading a large library holds the GIL
 _DRAIN_CHECK_SECONDS = 0.25
 _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 20.0, 60.0
 _PROBE_AGAIN_SECONDS = 15.0
+_QUARANTINE_SECONDS = 60.0
 
 Warn = Callable[[str], None]
 """Is told that the driver's own node is about to go."""
@@ -63,7 +64,8 @@ class Roster:
         self._warn, self._own_node = warn, ray.get_runtime_context().get_node_id()
         self._drains_checked, self._draining = 0.0, set[str]()
         self._failed_starts = 0
-        self._quarantined: list[Member] = []
+        self._quarantined: dict[Member, float] = {}
+        """Actors that hold a bad GPU, and until when."""
         self._demand = Demand()
         self._wanted = self._placement.wanted(self._cpus())
         self._recruit()
@@ -89,6 +91,7 @@ class Roster:
         for member in lost:
             self._failed_starts += member.starting is not None
             member.kill()
+        self._end_quarantines()
         self._check_nodes()
         lost |= self._shed_surplus()
         self._recruit()
@@ -118,7 +121,7 @@ class Roster:
             self._clock.sleep(0.01)
 
     def close(self) -> None:
-        for member in self.members + self._quarantined:
+        for member in [*self.members, *self._quarantined]:
             member.kill()
         self._demand.withdraw()
 
@@ -161,13 +164,20 @@ class Roster:
         member.starting = member.actor.start.remote(self._recipe, after=_PROBE_AGAIN_SECONDS)
 
     def _quarantine(self, member: Member, failure: DeviceLostError | MissingDeviceError) -> None:
-        """A bad GPU doesn't end the run. Its actor stays, or Ray would give that GPU to the replacement."""
+        """A bad GPU doesn't end the run. Its actor stays a while, or Ray would give that GPU to the replacement."""
         if self.view is None and isinstance(failure, MissingDeviceError):
             raise failure
-        log.warning("A new worker stays out, and holds its GPU so that no other gets it. %s", failure)
+        log.warning(
+            "A new worker stays out, and holds its GPU for a minute so that no other gets it. %s", failure
+        )
         self.members = [each for each in self.members if each is not member]
-        self._quarantined.append(member)
-        self._failed_starts += 1
+        self._quarantined[member] = self.time.now + _QUARANTINE_SECONDS
+
+    def _end_quarantines(self) -> None:
+        """Some errors pass, as when a killed process still held the GPU."""
+        for member in [each for each, until in self._quarantined.items() if self.time.now > until]:
+            member.kill()
+            del self._quarantined[member]
 
     def _listen(self, member: Member, answered: bool) -> None:
         silence = self.time.now - member.asked_at
@@ -218,8 +228,11 @@ class Roster:
 
     def _shortage(self) -> str:
         needs, free = self._placement.resources, ray.available_resources()
+        reasons = {f" {member.refusal}" for member in self.members if member.refusal}
+        if self._quarantined:
+            reasons.add(f" The GPUs of {len(self._quarantined)} more have failed.")
         return (
             f"{len(self.available)} of the {self._placement.least} needed are ready. Each takes "
             f"{', '.join(f'{amount:g} {name}' for name, amount in needs.items())}, and the cluster has "
             f"{', '.join(f'{free.get(name, 0):g} {name}' for name in needs)} free."
-        ) + "".join({f" {member.refusal}" for member in self.members if member.refusal})
+        ) + "".join(reasons)
