@@ -260,9 +260,8 @@ class Worker:
         if self._replica is not None and self._replica.task is not self._fresh_task:
             weights = list(map(weakref.ref, self._replica.task.parameters()))
             self._replica = None
-            if any(
-                weight() is not None for weight in weights
-            ):  # as in the cycle that `model.compile()` makes
+            # `model.compile()`, for one, makes a reference cycle.
+            if any(weight() is not None for weight in weights):
                 gc.collect()
 
     def _build_task(self) -> Task:

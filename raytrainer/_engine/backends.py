@@ -21,7 +21,7 @@ NEVER = timedelta(days=30)
 _UNUSED_TAG = 2**31 - 1
 # torch's own answers to a failure all end or stall the process. A survivor must live on, and at once.
 _NCCL_ENVIRONMENT = {
-    # Only `Group.close` aborts, so an aborted collective's garbage can never pass for a result.
+    # The watchdog must not abort unseen, or an aborted collective's garbage could pass for a result.
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_DESYNC_DEBUG": "0",  # it would switch that handling on again
     "TORCH_NCCL_BLOCKING_WAIT": "0",

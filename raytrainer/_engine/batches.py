@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import logging
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from functools import cache
 from itertools import chain, pairwise
@@ -77,33 +78,50 @@ def prefetched(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
 
 
 def _start_moving(batch: Any, device: torch.device) -> Callable[[], Any]:
-    """Returns the call that takes the batch. A GPU copies beside the kernels under way."""
-    if not is_gpu(device):
-        return lambda: _map_tensors(batch, lambda tensor: tensor.to(device))
-    computing, copying = torch.accelerator.current_stream(device), _side_stream(device)
-
-    def upload(tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_cpu or tensor.layout != torch.strided:
-            return tensor.to(device, non_blocking=True)
-        # A copy from pageable memory would block. `empty_like` keeps a format such as channels_last.
-        pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-        with copying:
-            uploaded = pinned.to(device, non_blocking=True)
-        uploaded.record_stream(computing)  # or the next upload could take its memory while it is read
-        return uploaded
-
-    moved, arrived = _map_tensors(batch, upload), copying.record_event()
-
-    def take() -> Any:
-        computing.wait_event(arrived)
-        return moved
-
-    return take
+    """Returns the call that takes the batch."""
+    if is_gpu(device):
+        return _uploader(device).start(batch)
+    return lambda: _map_tensors(batch, lambda tensor: tensor.to(device))
 
 
-@cache
-def _side_stream(device: torch.device) -> torch.Stream:
-    return torch.Stream(device)
+class _Uploader:
+    """Copies batches to a GPU on a side stream, beside the kernels under way.
+
+    After a device-side assert, torch aborts the process if it has to free memory that another stream has used. The
+    task's mistake would then pass for a lost worker. So no tensor gets a `record_stream`, and pinned memory is freed
+    only right after the GPU has answered.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.Stream(device)
+        self._under_way: deque[tuple[torch.Event, list[torch.Tensor]]] = deque()
+
+    def start(self, batch: Any) -> Callable[[], Any]:
+        while self._under_way and self._under_way[0][0].query():
+            self._under_way.popleft()
+        computing, pinned = torch.accelerator.current_stream(self._device), list[torch.Tensor]()
+
+        def upload(tensor: torch.Tensor) -> torch.Tensor:
+            if not tensor.is_cpu or tensor.layout != torch.strided:
+                return tensor.to(self._device, non_blocking=True)
+            # A copy from pageable memory would block. `empty_like` keeps a format such as channels_last.
+            pinned.append(torch.empty_like(tensor, pin_memory=True).copy_(tensor))
+            uploaded = torch.empty_like(tensor, device=self._device)
+            self._stream.wait_stream(computing)  # its kernels may still be using that memory
+            with self._stream:
+                return uploaded.copy_(pinned[-1], non_blocking=True)
+
+        moved, arrived = _map_tensors(batch, upload), self._stream.record_event()
+        self._under_way.append((arrived, pinned))
+
+        def take() -> Any:
+            computing.wait_event(arrived)
+            return moved
+
+        return take
+
+
+_uploader = cache(_Uploader)
 
 
 def _map_tensors(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:

@@ -27,7 +27,8 @@ _HARDWARE_ERRORS = {
 def diagnosing(device: torch.device, was_aborted: Callable[[], bool]) -> Iterator[None]:
     """Replace an error by its first cause. `was_aborted` tells whether this worker has aborted NCCL.
 
-    An aborted collective leaves garbage behind, so whatever fails after one is no fault of the task's.
+    An aborted collective leaves garbage behind, so whatever fails after one is no fault of the task's. If the
+    garbage has tripped an assert, only a new process can use the GPU again.
     """
     try:
         yield
@@ -35,13 +36,14 @@ def diagnosing(device: torch.device, was_aborted: Callable[[], bool]) -> Iterato
         if isinstance(error, Error) or not is_gpu(device):
             raise
         sticky = sticky_error(device)
-        cause = sticky or error
-        if _is_hardware_error(cause) or (sticky and was_aborted()):
+        if _is_hardware_error(cause := sticky or error):
             raise DeviceLostError.of(cause) from None
         if was_aborted():
+            if sticky:
+                raise DeviceLostError("A kernel failed on what an aborted collective left behind") from None
             raise PeerLostError(str(error)) from None
-        if isinstance(error, PeerLostError):  # NCCL may be the first to meet the task's failed kernel
-            raise cause from None
+        if sticky and not isinstance(error, torch.AcceleratorError):
+            raise sticky from error
         raise
 
 

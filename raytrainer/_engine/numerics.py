@@ -33,10 +33,8 @@ class Determinism:
 
     def adopt(self) -> None:
         current = self.current()
-        if (current.algorithms, current.warn_only) != (
-            self.algorithms,
-            self.warn_only,
-        ):  # it imports for long
+        # torch's setter imports its compiler, which takes seconds.
+        if (current.algorithms, current.warn_only) != (self.algorithms, self.warn_only):
             torch.use_deterministic_algorithms(self.algorithms, warn_only=self.warn_only)
         torch.backends.cudnn.benchmark = self.cudnn_benchmark
         torch.backends.cudnn.deterministic = self.cudnn_deterministic

@@ -28,9 +28,8 @@ def sum_at_owner(
 ) -> torch.Tensor | None:
     """All workers call it together, with their coalesced gradients of `weight` and every rank's `counts`."""
     if group.size > 1 and any(counts):
-        gradients = _gather(
-            group, gradients, counts if group.rank == owner else [[]] * group.size, weight, owner
-        )
+        expected = counts if group.rank == owner else [[] for _ in counts]
+        gradients = _gather(group, gradients, expected, weight, owner)
     return reduce(_add, gradients) if gradients else None
 
 

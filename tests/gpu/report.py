@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 from xml.etree import ElementTree
 
 import torch
@@ -15,6 +16,7 @@ from speed import speed_over_a_bare_loop
 
 from support.gpu import DEVICE, SIMULATED, WORKERS
 
+MOST_SECONDS = 900
 FILES = {
     "test_one_gpu": "One GPU",
     "test_nccl": "NCCL between 2 and 3 processes",
@@ -28,12 +30,14 @@ def run_tests(arguments):
     """pytest's exit status, and its record of each test. Its output is shown only if something fails."""
     with tempfile.NamedTemporaryFile(suffix=".xml") as record:
         command = [sys.executable, "-m", "pytest", Path(__file__).parent, f"--junitxml={record.name}"]
-        command += ["-o", "junit_family=legacy", "-o", "timeout=120", *arguments]
-        done = subprocess.run(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False
-        )
+        command += ["-o", "junit_family=legacy", "--timeout=120", *arguments]
+        try:
+            done = subprocess.run(command, stdout=PIPE, stderr=STDOUT, timeout=MOST_SECONDS, check=False)
+        except subprocess.TimeoutExpired as hang:  # pytest can't interrupt a test that is inside a CUDA call
+            sys.stdout.buffer.write(hang.stdout or b"")
+            sys.exit(f"\nThe tests had not ended after {MOST_SECONDS} s.")
         if done.returncode:
-            print(done.stdout)
+            sys.stdout.buffer.write(done.stdout)
         text = Path(record.name).read_text()
     return done.returncode, list(ElementTree.fromstring(text).iter("testcase")) if text else []
 

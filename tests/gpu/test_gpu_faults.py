@@ -88,14 +88,17 @@ def test_survivors_come_free_of_a_dead_peer(fit, on_gpu, pool, plant, phase, rec
     deaths = len(pool.exit_codes)
     result = on_gpu(Reading, table(), workers=(1, 3), optimize="main", epochs=1)
     record_property("seconds_to_come_free", pool.seconds_to_come_free)
+    assert pool.seconds_to_come_free < 30  # by default, torch holds a survivor for a minute or more
     assert (len(pool.exit_codes), process_ids(fit)) == (deaths + 1, survivors)
     assert_same_run(result, fit(Mlp, table(), epochs=1), Mlp)
 
 
 def test_a_device_side_assert_is_the_tasks_error_and_is_not_retried(on_gpu, pool, plant):
     class BadLabel(Mlp):
+        """The next micro-batch is on its way when this one fails."""
+
         def compute_loss(self, batch):
-            return super().compute_loss({**batch, "y": torch.where(batch["id"] == 22, 99, batch["y"])})
+            return super().compute_loss({**batch, "y": torch.where(batch["id"] == 19, 99, batch["y"])})
 
     plant(lambda: None)  # the assert spoils a process for good
     deaths = len(pool.exit_codes)
@@ -105,10 +108,16 @@ def test_a_device_side_assert_is_the_tasks_error_and_is_not_retried(on_gpu, pool
 
 
 @needs_simulation
-def test_an_assert_that_nccl_meets_first_is_still_the_tasks_error(on_gpu, plant):
-    runtime = simulation.runtime
-    plant(before_call(nccl.Communicator, "launch", 2, lambda: runtime.gpu.fail(*runtime.ASSERT)), [1])
-    with pytest.raises(rt.TaskError, match=r"(?s)rank 1.*device-side assert"):
+@pytest.mark.parametrize("library", ["NCCL", "cuBLAS"])
+def test_an_assert_that_a_library_meets_first_is_still_named_as_the_tasks_error(on_gpu, plant, library):
+    def fail():
+        simulation.runtime.gpu.fail(*simulation.runtime.ASSERT)
+        if library == "cuBLAS":
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED")
+
+    place = (nccl.Communicator, "launch") if library == "NCCL" else (Mlp, "compute_loss")
+    plant(before_call(*place, 2, fail), [1])
+    with pytest.raises(rt.TaskError, match=r"(?s)rank 1.*device-side assert.*out of range"):
         on_gpu(Mlp, table(), workers=2)
 
 

@@ -12,6 +12,7 @@ import torch
 from raytrainer._engine import device
 from simulated_gpu import hooks, kernels, memory, nccl, runtime
 
+torch.set_num_threads(1)  # the device's autograd thread keeps its first count, and sums depend on it
 runtime.install()
 kernels.install()
 hooks.install()

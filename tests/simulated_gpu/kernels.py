@@ -19,7 +19,7 @@ from simulated_gpu.memory import (
     on_host,
     rebind,
 )
-from simulated_gpu.runtime import ASSERT, DEFAULT_STREAM, Stream, gpu
+from simulated_gpu.runtime import ASSERT, DEFAULT_STREAM, Stream, gpu, record_stream
 
 # These touch no values, so the CPU's own kernels serve any device.
 _VIEWS = {
@@ -155,6 +155,8 @@ def _note_transfers(base, args):
     elif base == "copy_" and isinstance(args[1], torch.Tensor) and args[1].is_cpu and not args[1].is_sparse:
         asynchronous = any(args[2:]) and hasattr(args[1].untyped_storage(), "pinned")
         gpu.host_waits += not asynchronous
+        if asynchronous:
+            record_stream(args[1])
         if asynchronous and (stream := Stream.current()) is not DEFAULT_STREAM:
             stream.uploads.append(storage := args[0].untyped_storage())
             storage.uploading = True

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections import deque
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -71,12 +72,15 @@ class Stream:
         self._current.stream = self._current.outer
 
     def record_event(self):
-        event, self.uploads = self.uploads, []
+        event, self.uploads = SimpleNamespace(uploads=self.uploads, query=self.query), []
         return event
 
     def wait_event(self, event):
-        for storage in event:
-            storage.uploading = False
+        while event.uploads:
+            event.uploads.pop().uploading = False
+
+    def wait_stream(self, stream):
+        gpu.check()
 
     def query(self):
         gpu.check()
@@ -87,6 +91,11 @@ class Stream:
 
 
 DEFAULT_STREAM = Stream()
+
+
+def record_stream(tensor, stream=None):
+    """torch records an event when it frees such memory, and aborts the process if that fails."""
+    weakref.finalize(tensor.untyped_storage(), lambda: gpu.error and os.abort()).atexit = False
 
 
 def _properties(device):
@@ -124,7 +133,7 @@ def install():
     _setup_privateuseone_for_python_backend(TYPE, module)
     # A back end that is written in Python has no streams, allocator or pinned memory of its own.
     torch.Stream, torch.empty_like = Stream, _empty_like
-    torch.Tensor.record_stream = lambda tensor, stream: None
+    torch.Tensor.record_stream = record_stream
     vars(torch.accelerator).update(
         current_stream=Stream.current,
         synchronize=lambda device=None: gpu.drain(),

@@ -21,9 +21,8 @@ def set_up_worker(number):
     if SIMULATED:
         return
     torch.cuda.set_device(number % torch.cuda.device_count())
-    if (
-        torch.cuda.device_count() < WORKERS
-    ):  # NCCL lets ranks share a GPU if it takes them for separate machines
+    # NCCL lets ranks share a GPU if it takes them for separate machines.
+    if torch.cuda.device_count() < WORKERS:
         os.environ.update(NCCL_HOSTID=f"worker-{number}", NCCL_IB_DISABLE="1")
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 

@@ -14,7 +14,7 @@ import torch
 
 import raytrainer as rt
 from raytrainer._driver.worker import Worker
-from raytrainer._engine.device import choose_device
+from raytrainer._engine.device import choose_device, is_gpu
 from raytrainer._errors import DeviceLostError, PeerLostError, WorkersLostError
 from raytrainer._pickling import pickle_modules_by_name
 
@@ -128,6 +128,13 @@ def _receive(pipe):
         return WorkersLostError("a worker died")
 
 
+def _await_the_abort(device):
+    """A worker has come free only once its GPU has."""
+    if is_gpu(device):
+        with suppress(Exception):  # the GPU has failed, which the reply already says
+            torch.accelerator.synchronize(device)
+
+
 def _serve(requests, control, number, set_up):
     def obey():
         with suppress(EOFError):
@@ -156,5 +163,6 @@ def _serve(requests, control, number, set_up):
             reply = cloudpickle.dumps(answer)
         except (rt.Error, PeerLostError) as error:
             worker.leave()
+            _await_the_abort(worker._device)
             reply = cloudpickle.dumps(error)
         requests.send_bytes(reply)
