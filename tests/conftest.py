@@ -43,11 +43,6 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-
-
 @pytest.fixture(autouse=True)
 def float64():
     """float32 would hide a wrong result in its own rounding."""

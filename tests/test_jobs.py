@@ -23,7 +23,7 @@ from sklearn.metrics import roc_auc_score
 
 import raytrainer as rt
 from support.plain import assert_same_run, curve, interrupted
-from support.servers import require
+from support.requirements import require
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 GLOSSES = Path("/usr/share/wordnet/data.adv")

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from support.processes import Child
-from support.servers import require
+from support.requirements import require
 
 STUCK = """
 import os, signal, subprocess, sys, threading, time

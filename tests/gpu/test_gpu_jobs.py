@@ -1,6 +1,7 @@
 """The example jobs' tasks train on GPUs through a kill."""
 
 from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +10,7 @@ import torch
 
 from support.plain import assert_same_run, curve
 from support.pool import Fault
+from support.requirements import require
 
 
 @pytest.fixture
@@ -27,7 +29,7 @@ def through_a_kill(on_gpu):
 
 
 def test_digits(through_a_kill):
-    pytest.importorskip("sklearn")
+    require(find_spec("sklearn"), "scikit-learn")
     import digits
 
     train, valid = digits.load_digits()
@@ -39,8 +41,9 @@ def test_digits(through_a_kill):
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_finetune_lm(through_a_kill, tmp_path, lora_rank):
-    transformers, _ = pytest.importorskip("transformers"), pytest.importorskip("peft")
+    require(find_spec("transformers") and find_spec("peft"), "transformers and peft")
     import finetune_lm
+    import transformers
 
     sizes = {"vocab_size": 64, "n_positions": 16, "n_embd": 32, "n_layer": 2, "n_head": 2}
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from support.processes import ROOT, Child, free_ports, wait_until
-from support.servers import require
+from support.requirements import require
 
 
 def render(folder):

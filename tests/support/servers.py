@@ -6,16 +6,10 @@ import shutil
 import urllib.request
 from contextlib import suppress
 
-import pytest
 from pyarrow import fs
 
 from support.processes import Child, free_port, free_ports, program, wait_until
-
-
-def require(found, what):
-    """Skips for a missing tool, data set or privilege. CI provides them all, so there it fails instead."""
-    if not found:
-        (pytest.fail if os.environ.get("RAYTRAINER_TEST_ALL") else pytest.skip)(f"needs {what}")
+from support.requirements import require
 
 
 class S3Server:

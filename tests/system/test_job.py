@@ -17,7 +17,7 @@ import pytest
 
 from raytrainer import _served
 from support.processes import ROOT, Child, can_make_namespaces, is_running, wait_until
-from support.servers import require
+from support.requirements import require
 
 LOOPBACK = {ip_address(address) for address in ("127.0.0.1", "::ffff:127.0.0.1", "::1")}
 

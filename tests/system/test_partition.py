@@ -14,7 +14,7 @@ from support.nodes import Director, Nodes, Unhurried
 from support.plain import assert_same_run
 from support.pool import split_settings
 from support.processes import Child, can_make_namespaces, is_running, wait_until
-from support.servers import require
+from support.requirements import require
 from support.tasks import table
 
 pytestmark = pytest.mark.slow
