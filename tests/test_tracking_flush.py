@@ -19,8 +19,8 @@ pytestmark = pytest.mark.timeout(60)
 
 
 @pytest.fixture(scope="module")
-def uri(tmp_path_factory):
-    return f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/tracked.db"
+def uri(tmp_path_factory, new_mlflow_database):
+    return new_mlflow_database(tmp_path_factory.mktemp("mlflow") / "tracked.db")
 
 
 @pytest.fixture

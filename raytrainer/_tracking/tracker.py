@@ -38,6 +38,8 @@ _STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", 
 _BATCH_SECONDS, _LONGEST_RETRY_SECONDS = 2.0, 15.0
 # The last flush gives up after this long without progress, plus the time that a slow upload would take.
 _FLUSH_SECONDS, _ABORT_SECONDS, _SLOW_BYTES_PER_SECOND = 30.0, 0.5, 5e6
+# Only so many uploads of the model get that time anew, or a server that refuses it would keep the run from ending.
+_MODEL_TRIES = 3
 
 
 class Tracker(Reporter):
@@ -151,6 +153,8 @@ class Tracker(Reporter):
                 self._mirror(run)
                 if status:
                     if self._model and self._model_checkpoint:
+                        if self._failures < _MODEL_TRIES:
+                            self._last_success = time.monotonic()
                         run.log_model(self._model, self._model_checkpoint)
                     return
                 self._failures = 0
