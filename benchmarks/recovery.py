@@ -89,10 +89,11 @@ def churn(job: Job, kills: int) -> dict[str, Any]:
 
 def measure(scratch: Path, script: str, work: str, kills: int, node_faults: bool) -> dict[str, Any]:
     with pytest.MonkeyPatch.context() as patch, Nodes(patch) as nodes:
-        for node in [nodes.add(), nodes.add()]:
-            node.wait_for("Ray runtime started")
+        nodes.add(), nodes.add()
         with Job(scratch, work, script, elastic=True) as job:
-            figures = churn(job, kills) | {LOSS: job.loss_over(range(20, 100))}
+            figures = churn(job, kills)
+            job.await_step(100)
+            figures[LOSS] = job.loss_over(range(20, 100))
             if not node_faults:
                 return figures
             node = nodes.holding(await_workers(job, 2)[0])

@@ -257,6 +257,7 @@ class Worker:
 
     def _free_replica(self) -> None:
         """Before NCCL and the next task ask for memory. A collection is slow, so only where it is needed."""
+        # A worker that only evaluates keeps its task from group to group.
         if self._replica is not None and self._replica.task is not self._fresh_task:
             weights = list(map(weakref.ref, self._replica.task.parameters()))
             self._replica = None

@@ -54,8 +54,10 @@ class Nodes:
             child.kill()
 
     def add(self, cpus=1, host=LOOPBACK, within=(), cwd=None):
+        """Returns once the node runs. Ray ends one that is slow to start, and a run would wait for it in vain."""
         options = [f"--address={self.address}", f"--num-cpus={cpus}", "--dashboard-agent-listen-port=0"]
-        return self._start(host, options, within, cwd)
+        (node := self._start(host, options, within, cwd)).wait_for(_STARTED)
+        return node
 
     def holding(self, process):
         return next(child for child in self._children if launcher_of(process) in child.family())

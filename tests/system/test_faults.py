@@ -54,10 +54,8 @@ def default_nodes(forked_workers, monkeypatch):
 def fit_in(folder, task, train, callbacks=(), **settings):
     torch.set_default_dtype(torch.float32)
     settings |= {"bitwise": True, "shuffle": True, "epochs": 2, "steps": 400, "log_every": 7}
-    settings, callbacks = (
-        split_settings(folder / "runs", settings),
-        [*callbacks, rt.EarlyStopping(patience=2)],
-    )
+    settings = split_settings(folder / "runs", settings)
+    callbacks = [*callbacks, rt.EarlyStopping(patience=2)]
     return rt.fit(partial(task, folder), train, VALID, callbacks=callbacks, **settings)
 
 

@@ -123,7 +123,6 @@ def listening_addresses(process):
     return found
 
 
-@pytest.mark.slow
 def test_a_local_run_listens_on_loopback_and_calls_nobody_though_nothing_tells_it_to(home):
     """In a network of its own, where the kernel counts each attempt to reach another address.
 

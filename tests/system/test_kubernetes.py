@@ -134,6 +134,7 @@ def test_the_rayjobs_entrypoint_and_environment_train_against_the_deployments_se
         ]
         with Nodes(monkeypatch, jobs=True, flags=head, cwd=ROOT) as nodes:
             submitted = Submitted(nodes, tmp_path, *shlex.split(job["entrypoint"]), flags=())
+            submitted.wait_for("Run digits")
             nodes.add()  # after the job, as an autoscaler would
             assert submitted.outcome() == ("SUCCEEDED", 0), submitted.log
         client = MlflowClient(server.uri)

@@ -2,16 +2,19 @@
 
 import importlib
 import re
+from contextlib import suppress
+from functools import partial
 
 import pytest
 import ray
 
 import raytrainer as rt
+from support.nodes import Director, Unhurried
 from support.on_simulated_gpu import OnSimulatedGpu
 from support.plain import assert_same_run
 from support.pool import split_settings
 from support.processes import Child, program
-from support.tasks import Mlp, Noisy, table
+from support.tasks import Mlp, table
 
 DRILLED = """
 import ray, raytrainer as rt
@@ -31,40 +34,51 @@ rt.fit(OnSimulatedGpu(Checked), table(), plan=rt.Plan(batch_size=10, micro_batch
 
 @pytest.fixture
 def fit(tmp_path, gpus, forked_workers):
-    def fit(task, **settings):
-        return rt.fit(task, table(), table(9), **split_settings(tmp_path / "runs", settings))
+    def fit(task, rows=50, callbacks=(), **settings):
+        settings = split_settings(tmp_path / "runs", {"epochs": 1, **settings})
+        return rt.fit(task, table(rows), table(9), callbacks=callbacks, **settings)
 
     ray.init("local", num_cpus=4, num_gpus=gpus, include_dashboard=False)
     yield fit
     ray.shutdown()
 
 
-@pytest.mark.parametrize("gpus", [3])
-def test_a_gpu_that_fails_for_good_costs_its_worker_and_is_given_to_no_other(fit, tmp_path, caplog):
-    def marker():
-        return tmp_path / f"broken {ray.get_gpu_ids()}"
+class OnFailingGpu(Unhurried):
+    """The first worker to see the file `fail` loses its GPU, and so does every later worker that gets that GPU."""
 
-    def check_this_gpu():
-        if ray.get_gpu_ids() and marker().exists():
+    def __init__(self, signals):
+        super().__init__(signals)
+        self.net[3].p = 0  # dropout would differ from the CPU's
+        self.check_the_gpu()
+
+    def compute_loss(self, batch):
+        self.check_the_gpu()
+        return super().compute_loss(batch)
+
+    def check_the_gpu(self):
+        broken = self.signals / f"broken {ray.get_gpu_ids()}"
+        with suppress(FileNotFoundError):
+            (self.signals / "fail").rename(broken)
+        if broken.exists():
             runtime = importlib.import_module("simulated_gpu").runtime
             runtime.gpu.fail(*runtime.ECC)
 
-    class Failing(Noisy):
-        def __init__(self):
-            super().__init__(dropout=0.0)
-            check_this_gpu()
 
-        def compute_loss(self, batch):
-            if 33 in batch["id"] and not list(tmp_path.glob("broken*")):
-                marker().touch()
-                check_this_gpu()
-            return super().compute_loss(batch)
+@pytest.mark.parametrize("gpus", [2])
+def test_a_gpu_that_fails_for_good_costs_its_worker_and_not_the_run(fit, tmp_path, caplog, monkeypatch):
+    def script(run):
+        yield lambda event: len(run.workers) == 2
+        yield run.steps(3)
+        (tmp_path / "fail").touch()
+        yield run.size(1)
+        yield lambda event: "A new worker stays out, and holds its GPU" in caplog.text
+        yield run.steps(2)
 
-    result = fit(OnSimulatedGpu(Failing), workers=2, device="auto")
-    (recovery,) = result.recoveries
-    assert re.search("rank 1, the worker on .* can't go on.*uncorrectable ECC error", recovery.cause)
-    assert caplog.text.count("A new worker stays out, and holds its GPU") == 1
-    assert_same_run(result, fit(Failing), Noisy, tolerance=1e-6)
+    task, director = partial(OnFailingGpu, tmp_path), Director(script, tmp_path, monkeypatch)
+    result = fit(OnSimulatedGpu(task), 2400, [director], workers=(1, 2), device="auto", max_restarts=1)
+    assert director.finished
+    assert re.search("the worker on .* can't go on.*uncorrectable ECC error", result.recoveries[-1].cause)
+    assert_same_run(result, fit(task, 2400), task, tolerance=1e-6)
 
 
 @pytest.mark.slow

@@ -31,6 +31,16 @@ def copy_of(folder, *names):
     return folder
 
 
+def slow_down(job):
+    """So that the job can't end before the test has stopped it."""
+    entry = 'if __name__ == "__main__":'
+    pause = (
+        "import time\nDigits.run_step = lambda task, step: (time.sleep(0.3), rt.Task.run_step(task, step))\n"
+    )
+    before, after = job.read_text().split(entry)
+    job.write_text(before + pause + entry + after)
+
+
 @pytest.mark.timeout(400)
 def test_a_job_outlives_a_node_a_stop_and_its_cluster(s3, server, tmp_path, monkeypatch):
     monkeypatch.setenv("RAYTRAINER_STORAGE", "s3://bucket/submitted")
@@ -42,9 +52,9 @@ def test_a_job_outlives_a_node_a_stop_and_its_cluster(s3, server, tmp_path, monk
     bare = python_without_raytrainer(tmp_path / "bare")
     with monkeypatch.context() as patch, Nodes(patch, jobs=True, python=bare) as nodes:
         workers = [nodes.add(), nodes.add()]
-        for node in workers:
-            node.wait_for("Ray runtime started")
-        first = Submitted(nodes, copy_of(tmp_path / "shipped", "jobs", "raytrainer"), *command)
+        shipped = copy_of(tmp_path / "shipped", "jobs", "raytrainer")
+        slow_down(shipped / "jobs" / "digits.py")
+        first = Submitted(nodes, shipped, *command)
         first.wait_for("(on|to) 2 workers.*valid/")
         workers[0].process.terminate()
         first.wait_for(r"was given notice\. 0 steps to replay")
@@ -54,9 +64,9 @@ def test_a_job_outlives_a_node_a_stop_and_its_cluster(s3, server, tmp_path, monk
         assert first.outcome()[0] == "STOPPED"
 
     with monkeypatch.context() as patch, Nodes(patch, jobs=True) as nodes:
-        node = nodes.add(cpus=2)
         second = Submitted(nodes, copy_of(tmp_path / "installed", "jobs"), *command)
-        node.wait_for("Ray runtime started")  # if it fails to start, the job waits ten minutes for another
+        second.wait_for("Run digits")
+        nodes.add(cpus=2)
         assert second.outcome() == ("SUCCEEDED", 0), second.log
 
         torch.set_default_dtype(torch.float32)
