@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,7 +18,9 @@ from raytrainer._shipping import on_this_node
 
 T = TypeVar("T")
 _RETRY_DELAYS = (0.2, 1.0, 3.0)
-_COPY_BYTES = 1 << 24
+# pyarrow's S3 stream copies all that it is given, and uploads it in the background in pieces of 10 MiB. Waiting for
+# each chunk bounds that copy, and a chunk of this size still gives a piece to each of its eight threads.
+_CHUNK_BYTES = 80 << 20
 
 
 @dataclass(frozen=True)
@@ -136,12 +137,14 @@ class Location:
         parent = self.path.rpartition("/")[0]
         if self.filesystem.type_name not in ("s3", "gcs"):  # object stores have no folders to make
             self.filesystem.create_dir(parent)
-        with self.filesystem.open_output_stream(self.path, compression=None) as stream:
-            if isinstance(content, Location):
-                with content.open() as source:
-                    shutil.copyfileobj(source, stream, _COPY_BYTES)
-            else:
-                stream.write(content)
+        with (
+            content.open() if isinstance(content, Location) else pa.BufferReader(content) as source,
+            self.filesystem.open_output_stream(self.path, compression=None) as stream,
+        ):
+            stream.write(source.read_buffer(_CHUNK_BYTES))
+            while chunk := source.read_buffer(_CHUNK_BYTES):
+                stream.flush()
+                stream.write(chunk)
         if self.is_local:  # older checkpoints are deleted on the strength of this one
             _sync(self.path)
             with contextlib.suppress(OSError):  # not every filesystem can sync a folder

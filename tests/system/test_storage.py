@@ -6,17 +6,21 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 
 import raytrainer as rt
+from raytrainer import _storage
 from raytrainer._checkpoint.store import RunStore, SupersededError, check_shared
 from raytrainer._cluster import roster
+from raytrainer._driver.background import in_background
 from raytrainer._storage import Location
 from support.nodes import Director, Nodes, Unhurried
 from support.plain import assert_same_run, interrupted
 from support.pool import split_settings
-from support.processes import Child, free_port
+from support.processes import Child, free_port, wait_until
 from support.tasks import Noisy, table
 
 
@@ -81,6 +85,25 @@ def test_a_worker_writes_through_fsspec_and_reads_what_was_staged_there(s3, tmp_
     begun = interrupted(partial(fit, tmp_path / "laptop"), 4)
     result = fit(f"fsspec+s3://bucket/{tmp_path.name}", workers=1, resume_from=begun.checkpoint)
     assert_same_run(result, fit(tmp_path), Noisy, tolerance=0)
+
+
+@pytest.mark.parametrize("source", ["memory", "file"])
+def test_an_upload_to_s3_holds_no_second_copy_of_a_part(s3, tmp_path, monkeypatch, source):
+    def is_written():
+        held.append(pa.total_allocated_bytes() - before)
+        return writing.done()
+
+    monkeypatch.setattr(_storage, "_CHUNK_BYTES", 10 << 20)
+    content = part = np.random.default_rng(0).bytes((120 << 20) + 1)
+    if source == "file":
+        (content := Location.parse(tmp_path / "part")).write(part)
+    target, held, before = Location.parse("s3://bucket/memory/part"), [], pa.total_allocated_bytes()
+    writing = in_background(lambda: target.write(content))
+    wait_until(is_written, "the upload", every=0.002)
+    writing.result()
+    assert max(held) < len(part) / 2
+    assert target.read() == part
+    target.remove()
 
 
 def test_a_node_with_the_wrong_key_is_named_and_the_key_is_not(s3, monkeypatch):
