@@ -8,6 +8,7 @@ spec:
   # So does the device, since the cluster has no worker until the run asks for one.
   entrypoint: python jobs/digits.py --run.name digits --cluster.workers 1 4 --cluster.device cpu
   backoffLimit: 5
+  submitterConfig: {backoffLimit: 2} # A new submitter follows the same job, or submits it to a new head.
   shutdownAfterJobFinishes: true
   rayClusterSpec: {} # kustomization.yaml copies the RayCluster's here
   submitterPodTemplate:
@@ -23,6 +24,20 @@ spec:
       containers:
         - name: submitter
           image: raytrainer
+          # KubeRay's submitter waits for a lost head for ever. This fails it after a minute, and KubeRay retries a
+          # RayJob whose submitters have all failed.
+          livenessProbe:
+            exec:
+              command:
+                - python
+                - -c
+                - |
+                  import os, urllib.request
+                  urllib.request.urlopen(f"http://{os.environ['RAY_DASHBOARD_ADDRESS']}/api/gcs_healthz", timeout=8)
+            periodSeconds: 10
+            timeoutSeconds: 10
+            failureThreshold: 6
+            terminationGracePeriodSeconds: 1
           resources:
             requests: {cpu: 100m, memory: 512Mi}
             limits: {cpu: "1", memory: 512Mi}

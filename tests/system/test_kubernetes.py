@@ -1,11 +1,15 @@
 """The manifests against a real API server, and the commands in them against local nodes. No operator runs."""
 
+import os
 import re
 import shlex
+import subprocess
+import sys
 from importlib.metadata import version
 
 import pytest
 import requests
+import yaml
 from mlflow import MlflowClient
 
 from support.kubernetes import api_server, only, operators_objections, pod_templates, render
@@ -38,6 +42,18 @@ def as_pod(name, template):
         "kind": "Pod",
         "metadata": {"name": name, "namespace": "raytrainer"},
     }
+
+
+def submitter_probe(job):
+    return job["submitterPodTemplate"]["spec"]["containers"][0]["livenessProbe"]
+
+
+def passes_the_submitter_probe(job, dashboard):
+    """The operator gives the submitter the head's address without a scheme."""
+    program, *arguments = submitter_probe(job)["exec"]["command"]
+    assert program == "python"
+    env = os.environ | {"RAY_DASHBOARD_ADDRESS": dashboard.removeprefix("http://")}
+    return subprocess.run([sys.executable, *arguments], env=env, capture_output=True).returncode == 0
 
 
 def test_the_server_takes_every_resource_and_admits_every_pod_as_restricted(kubectl, resources):
@@ -110,6 +126,21 @@ def test_the_parts_fit_each_other(resources):
     assert len(images) == 1
 
 
+def test_a_lost_head_fails_the_submitters_before_the_operator_gives_up_without_a_retry(resources):
+    job = only(resources, "RayJob")["spec"]
+    probe, retries = submitter_probe(job), job["submitterConfig"]["backoffLimit"]
+    per_submitter = (probe["failureThreshold"] + 1) * max(probe["periodSeconds"], probe["timeoutSeconds"])
+    delays = sum(10 * 2**retry for retry in range(retries))  # Kubernetes' back-off between a Job's pods
+    assert (retries + 1) * (per_submitter + probe["terminationGracePeriodSeconds"]) + delays < 300
+    assert "activeDeadlineSeconds" not in job  # the other failure that KubeRay doesn't retry
+
+    (variable,) = yaml.safe_load((ROOT / "k8s" / "operator-values.yaml").read_text())["env"]
+    assert variable["name"] == "RAYJOB_STATUS_CHECK_TIMEOUT_SECONDS"
+    assert variable["value"].isdigit()  # the operator takes anything else for its default
+    assert int(variable["value"]) >= 24 * 3600
+    assert "--values k8s/operator-values.yaml" in (ROOT / "docs" / "kubernetes.md").read_text()
+
+
 @pytest.mark.usefixtures("forked_workers")
 def test_the_rayjobs_entrypoint_and_environment_train_against_the_deployments_server(tmp_path, monkeypatch):
     resources = render("overlays/cpu")
@@ -137,6 +168,8 @@ def test_the_rayjobs_entrypoint_and_environment_train_against_the_deployments_se
             submitted.wait_for("Run digits")
             nodes.add()  # after the job, as an autoscaler would
             assert submitted.outcome() == ("SUCCEEDED", 0), submitted.log
+            assert passes_the_submitter_probe(job, nodes.dashboard)
+        assert not passes_the_submitter_probe(job, nodes.dashboard)
         client = MlflowClient(server.uri)
         run = only_run(client, "raytrainer")
         assert (run.info.status, run.data.metrics["valid/accuracy"] > 0.95) == ("FINISHED", True)
