@@ -40,10 +40,10 @@ def fit(
     cluster = as_cluster(cluster)
     job = Job(make_task, train, valid, plan, cluster, run, callbacks)
     folder = job.folder()
-    destination = Destination.of(run) if run.track else None
+    destination = Destination.of(run).for_logging() if run.track else None
     store, model = RunStore(folder), PackedTask.of(make_task) if run.log_model else None
     console = ConsoleReporter(plan, cluster, run, folder, destination.how_to_open() if destination else None)
-    trackers = [Tracker(destination, store, cluster, model)] if destination else []
+    trackers = [Tracker(destination, store, cluster, run, model)] if destination else []
     with console.showing():
         result = job.carry_out(store, [StandingReporter(store, plan, run), console, *trackers])
     if in_a_ray():

@@ -1,13 +1,14 @@
 """What `mlflow.pyfunc.load_model` runs. Logged models name this module, so it never moves.
 
 A model's data folder holds the pickled `make_task`, the weights, and their settings with a format version.
+It may also hold the types of the training data's columns.
 """
 
 import json
 import pickle
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +17,21 @@ import torch
 
 from raytrainer._checkpoint.format import checksum
 from raytrainer._checkpoint.trained import Trained
-from raytrainer._data.columns import to_arrow
+from raytrainer._data.columns import is_list, to_arrow
 from raytrainer._driver.predictor import Predictor
 from raytrainer._engine.device import borrowed_process, choose_device
 from raytrainer._errors import CheckpointError, DataError
 
 _VERSION = 1
 _TASK, _WEIGHTS, _SETTINGS = "task.pkl", "weights.safetensors", "settings.json"
+_COLUMNS = "columns.arrow"
 _ONE_AT_A_TIME = threading.Lock()  # a server has many threads, and torch has one seed and one default dtype
 
 
-def write_data(folder: Path, pickled_task: bytes, trained: Trained) -> None:
+def write_data(folder: Path, pickled_task: bytes, trained: Trained, columns: pa.Schema | None) -> None:
     folder.mkdir()
+    if columns is not None:
+        (folder / _COLUMNS).write_bytes(columns.serialize())
     (folder / _TASK).write_bytes(pickled_task)
     (folder / _WEIGHTS).write_bytes(trained.weights)
     settings = {"version": _VERSION, "checksum": checksum(trained.weights), "plan": trained.settings}
@@ -42,6 +46,10 @@ class _Model:
         if checksum(weights) != settings["checksum"]:
             raise CheckpointError(f"{folder / _WEIGHTS} fails its checksum. Fetch or log the model again.")
         trained, make_task = Trained(weights, settings["plan"]), pickle.loads((folder / _TASK).read_bytes())
+        self._types: dict[str, pa.DataType] = {}
+        if (folder / _COLUMNS).exists():
+            columns = pa.ipc.read_schema(pa.py_buffer((folder / _COLUMNS).read_bytes()))
+            self._types = dict(zip(columns.names, columns.types, strict=True))
         self._device, self._dtype = choose_device("auto"), vars(torch)[trained.settings["dtype"]]
         self._threads = 1 if trained.settings["bitwise"] else torch.get_num_threads()
         with self._as_trained():
@@ -49,17 +57,31 @@ class _Model:
 
     def predict(self, rows: Any, params: Any = None) -> Any:
         """A pandas frame, or a dict of columns, to a frame of `predict_step`'s outputs."""
+        if self._is_columns_of_text_in_one_row(rows):
+            rows = rows.iloc[0].to_dict()
         is_frame = hasattr(rows, "iloc")
         try:
-            table = pa.table(rows if is_frame else {name: to_arrow(column) for name, column in rows.items()})
+            table = _frame_as_table(rows) if is_frame else _columns_as_table(rows)
         except (AttributeError, TypeError, ValueError) as error:
             raise DataError(
                 f"The model can't read this {type(rows).__name__}: {error}. Pass a pandas frame, or a dict of "
                 "columns that have one length."
             ) from None
+        for index, name in enumerate(table.column_names):
+            if name in self._types:
+                table = table.set_column(index, name, _cast(table.column(index), self._types[name]))
         with self._as_trained():
             outputs = self._predictor(table).to_pandas()
         return outputs.set_axis(rows.index) if is_frame else outputs
+
+    def _is_columns_of_text_in_one_row(self, rows: Any) -> bool:
+        """Under a signature, MLflow makes a dict whose values are all lists of text into a single row."""
+        return (
+            hasattr(rows, "iloc")
+            and len(rows) == 1
+            and all(isinstance(cell, list) for cell in rows.iloc[0])
+            and any(name in self._types and not is_list(self._types[name]) for name in rows)
+        )
 
     @contextmanager
     def _as_trained(self) -> Iterator[None]:
@@ -71,6 +93,36 @@ class _Model:
                 yield
             finally:
                 torch.set_default_dtype(before)
+
+
+def _columns_as_table(columns: Any) -> pa.Table:
+    return pa.table({name: to_arrow(column) for name, column in columns.items()})
+
+
+def _frame_as_table(frame: Any) -> pa.Table:
+    """Under a signature, MLflow makes a dict into a frame, whose cells may be arrays of several dimensions."""
+    try:
+        return pa.table(frame)
+    except pa.ArrowException:
+        return _columns_as_table({name: column.tolist() for name, column in frame.items()})
+
+
+def _cast(column: pa.ChunkedArray, trained_type: pa.DataType) -> pa.ChunkedArray:
+    """The column in the type that training saw, or as it is if its values don't fit that type.
+
+    Floats and times are rounded to training's precision, since MLflow widens them.
+    """
+    item = trained_type
+    while is_list(item):
+        item = item.value_type
+    if column.type == trained_type or pa.types.is_nested(item) or pa.types.is_null(item):
+        return column
+    rounds = pa.types.is_floating(item) or pa.types.is_temporal(item)
+    with suppress(pa.ArrowException):
+        cast = column.cast(trained_type, safe=not rounds)
+        if rounds or column.null_count == len(column) or cast.cast(column.type).equals(column):
+            return cast
+    return column
 
 
 def _load_pyfunc(path: str) -> _Model:

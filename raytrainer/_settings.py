@@ -132,6 +132,8 @@ class Run:
     """Time a few steps layer by layer, and keep a Chrome trace of them."""
     log_model: bool = False
     """At the end, log the best checkpoint (else the last) as an MLflow model that serves predict_step."""
+    log_checkpoints: Literal["kept", "best_and_last", "none"] = "kept"
+    """Which checkpoints MLflow gets copies of: the kept ones as they are saved, two at the end, or none."""
     initial_weights: str | None = None
     """A checkpoint whose weights a new run starts from."""
     resume_from: str | None = None
@@ -150,6 +152,7 @@ class Run:
         check.flag("track", "profile", "log_model")
         if self.log_model and not self.track:
             check.refuse("track", "True with log_model, since the model goes to MLflow")
+        check.choice("log_checkpoints", "kept", "best_and_last", "none")
         check.whole("keep_last", least=1)
         check.choice("mode", "min", "max")
         for name in ["log_every", "validate_every"] + ["checkpoint_every"] * (

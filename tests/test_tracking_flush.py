@@ -5,14 +5,11 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from mlflow import MlflowClient
 
-import raytrainer as rt
-from raytrainer._tracking import tracker
+from raytrainer._tracking import sender
 from raytrainer._tracking.artifacts import Artifacts
 from raytrainer._tracking.mlflow_run import MlflowRun
 from support.plain import weights
-from support.processes import wait_until
 from support.tasks import Mlp, table
 
 pytestmark = pytest.mark.timeout(60)
@@ -25,22 +22,10 @@ def uri(tmp_path_factory, new_mlflow_database):
 
 @pytest.fixture
 def tracked(fit, uri, monkeypatch, request):
-    client, name = MlflowClient(uri), request.node.name
-    experiment = client.create_experiment(
-        name, Path(uri.removeprefix("sqlite:///")).with_name("files").as_uri()
-    )
-
-    def await_the_run(event):  # or a slow connection would use up the short wait at the end
-        if isinstance(event, rt.events.RunStarted):
-            wait_until(lambda: client.search_runs([experiment]), "the MLflow run")
-
-    monkeypatch.setattr(tracker, "_BATCH_SECONDS", 0.05)
-    monkeypatch.setattr(tracker, "_LONGEST_RETRY_SECONDS", 0.05)
-    monkeypatch.setattr(tracker, "_FLUSH_SECONDS", 2)
+    monkeypatch.setattr(sender, "_BATCH_SECONDS", 0.05)
+    monkeypatch.setattr(sender, "_LONGEST_RETRY_SECONDS", 0.05)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
-    return partial(
-        fit, Mlp, table(), epochs=1, track=True, name="run", experiment=name, callbacks=[await_the_run]
-    )
+    return partial(fit, Mlp, table(), epochs=1, track=True, name="run", experiment=request.node.name)
 
 
 def test_a_refused_file_ends_the_wait_and_the_next_run_sends_only_the_rest(tracked, monkeypatch, caplog):
@@ -55,16 +40,14 @@ def test_a_refused_file_ends_the_wait_and_the_next_run_sends_only_the_rest(track
     monkeypatch.setattr(Artifacts, "upload", upload_unless_refused)
     tracked()
     assert "413 Request Entity Too Large" in caplog.text
-    assert "has not got all of the run" in caplog.text
+    assert caplog.text.count("running it again under the name 'run'") == 1
 
-    monkeypatch.setattr(tracker, "_FLUSH_SECONDS", 30)
     refused.clear()
     result = tracked()
     assert sent == Counter(file.name for file in Path(result.checkpoint).iterdir())
 
 
-def test_a_file_that_arrived_in_part_is_sent_again(tracked, uri, monkeypatch):
-    monkeypatch.setattr(tracker, "_FLUSH_SECONDS", 30)
+def test_a_file_that_arrived_in_part_is_sent_again(tracked, uri):
     result = tracked()
     (copy,) = Path(uri.removeprefix("sqlite:///")).parent.glob(f"**/{result.run_id}/**/step-*")
     (copy / "manifest.json").unlink()
@@ -80,4 +63,4 @@ def test_a_refused_model_ends_the_wait(tracked, monkeypatch, caplog):
     monkeypatch.setattr(MlflowRun, "log_model", refuse)
     tracked(log_model=True)
     assert "403 Forbidden" in caplog.text
-    assert "has not got all of the run" in caplog.text
+    assert caplog.text.count("running it again under the name 'run'") == 1

@@ -8,6 +8,7 @@ from raytrainer._data.feed import Feed, View
 from raytrainer._data.steps import total_steps
 from raytrainer._driver.books import Progress
 from raytrainer._driver.crew import Crew
+from raytrainer._driver.model_columns import warn_of_no_signature
 from raytrainer._driver.recovery import Regrouper
 from raytrainer._driver.reminder import awaiting_data
 from raytrainer._driver.repeats import Witness
@@ -33,7 +34,8 @@ class Driver:
         self._session, self._books, self._saver = session, session.books, session.saver
         self._crew, self._feed = crew, train
         self._total_steps = total_steps(train.rows, session.plan)
-        self._regrouper = Regrouper(session, crew, self._total_steps, train.head(crew.watch))
+        self._head = train.head(crew.watch)
+        self._regrouper = Regrouper(session, crew, self._total_steps, self._head)
         self._witness = Witness(train, bool({"data", "data.train"} & set(run.allow_changes)))
         self._validator = Validator(session, crew, valid)
         self._log_every = Trigger(run.log_every)
@@ -54,6 +56,8 @@ class Driver:
         """Train to the end, and return why it ended. A signal saves, then raises `StopNow`."""
         try:
             self._train()
+            if self._session.run.log_model:
+                self._report_model_columns()
         except BaseException as error:
             with suppress(Error):  # the first cause is the one to show
                 if isinstance(error, Error):
@@ -119,6 +123,16 @@ class Driver:
         except WorkersLostError:  # if their parts are written, nothing is left to regroup for
             if not self._saver.salvage(patience=0):
                 raise
+
+    def _report_model_columns(self) -> None:
+        try:
+            columns = self._crew.each(Worker.model_columns, self._head)[0]
+        except Exception as error:  # the run is complete and saved, so nothing here may fail it
+            warn_of_no_signature(error)
+            return
+        assert columns, "rank 0 answers"
+        for reporter in self._session.reporters:
+            reporter.sampled(columns)
 
     def _save_and_stop(self) -> None:
         self._saver.settle(self._crew.watch)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from raytrainer._driver.history import Point
+from raytrainer._driver.model_columns import ModelColumns
 from raytrainer._driver.result import Recovery, Result
 from raytrainer._engine.profile import Profile
 from raytrainer._storage import Location
@@ -55,5 +56,8 @@ class Reporter:
         """The last one is new."""
 
     def profiled(self, profile: Profile, steps: int, trace: Location) -> None: ...
+
+    def sampled(self, columns: ModelColumns) -> None:
+        """With `Run.log_model`, once training is complete: what `predict_step` takes and gives."""
 
     def ended(self, outcome: Outcome, result: Result) -> None: ...

@@ -24,6 +24,7 @@ from raytrainer._data.loader import Columns, Loader
 from raytrainer._data.steps import cut, deal, micro_batches
 from raytrainer._driver.background import in_background
 from raytrainer._driver.blame import blaming, missing_column_hint
+from raytrainer._driver.model_columns import ModelColumns, find_model_columns
 from raytrainer._driver.snapshots import SnapshotShelf
 from raytrainer._driver.spares import Spares
 from raytrainer._engine import state
@@ -203,6 +204,10 @@ class Worker:
         share = deal(len(spans), self._group.size)[self._group.rank]
         with self._reading(("valid", name), view, spans[share.start : share.stop]) as loaded:
             return self._replica.validate((index, len(spans[index]), next(loaded)) for index in share)
+
+    def model_columns(self, head: View) -> ModelColumns | None:
+        self._doing = "predicting the first training rows"
+        return find_model_columns(self.engine, self._sample(head)) if self._group.rank == 0 else None
 
     def observe(self, monitored: float) -> None:
         self.engine.optimizers.observe(monitored)

@@ -4,14 +4,17 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Self
 
 from raytrainer._checkpoint.format import MANIFEST, Checkpoint
 from raytrainer._checkpoint.store import newest_first, step_of
 from raytrainer._storage import Location
-from raytrainer._tracking.destination import Destination, import_mlflow
+from raytrainer._tracking.destination import Destination
 
 CHECKPOINTS = "checkpoints"
+
+
+class NotDeletedError(Exception):
+    """The store answers, but it has kept a checkpoint that it was told to delete."""
 
 
 class Artifacts:
@@ -20,11 +23,6 @@ class Artifacts:
 
         # Not the client, which can't delete artifacts.
         self._repository = get_artifact_repository(uri, tracking_uri=destination.uri)
-
-    @classmethod
-    def of_run(cls, run_id: str, destination: Destination) -> Self:
-        run = import_mlflow().MlflowClient(destination.uri).get_run(run_id)
-        return cls(run.info.artifact_uri, destination)
 
     def whole_checkpoints(self) -> list[str]:
         """Newest first."""
@@ -49,14 +47,30 @@ class Artifacts:
         self._checkpoints[folder.name] = True
 
     def prune(self, kept: Sequence[str]) -> None:
-        """Once the newest kept one is whole here. A whole copy that is further on may be the last of its kind."""
+        """Delete the copies that came before the newest kept checkpoint, which must be whole here.
+
+        A later attempt's copies stay, since this driver may have been superseded without knowing it yet.
+        So does a whole copy of a later step, which may be the last of its kind.
+        """
+        names = newest_first({*self._checkpoints, kept[-1]})
         ahead = {name for name in self.whole_checkpoints() if step_of(name) > step_of(kept[-1])}
-        for name in set(newest_first(self._checkpoints)) - ahead - set(kept):
-            self._repository.delete_artifacts(f"{CHECKPOINTS}/{name}")
-            del self._checkpoints[name]
+        for name in names[names.index(kept[-1]) :]:
+            if name not in ahead and name not in kept:
+                self._delete(name)
 
     def download(self, path: str, into: str) -> Location:
         return Location.parse(self._repository.download_artifacts(path, into))
+
+    def _delete(self, name: str) -> None:
+        folder, cause = f"{CHECKPOINTS}/{name}", ""
+        try:
+            self._repository.delete_artifacts(folder)
+        except Exception as error:  # in an outage, the listing below raises too
+            cause = f" ({type(error).__name__}: {error})"
+        if left := self._sizes(folder):  # some stores ignore a deletion without an error
+            self._checkpoints[name] = MANIFEST in left
+            raise NotDeletedError(f"{folder}{cause}")
+        del self._checkpoints[name]
 
     @cached_property
     def _checkpoints(self) -> dict[str, bool]:

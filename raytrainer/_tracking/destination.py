@@ -2,10 +2,11 @@
 
 import logging
 import os
+import re
 import shlex
 import shutil
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote, unquote, urlsplit
@@ -15,7 +16,11 @@ from raytrainer._secrets import without_credentials
 from raytrainer._settings import Run
 from raytrainer._shipping import check_lasting
 
+STORAGE_TAG, LOG_CHECKPOINTS_TAG = "raytrainer.storage", "raytrainer.log_checkpoints"
 _SQLITE = "sqlite:///"
+_DATABRICKS = re.compile(
+    r"databricks(://|$)|https://[^/]*\.(databricks\.com|azuredatabricks\.net)(:\d+)?(/|$)"
+)
 
 
 def home() -> Path:
@@ -55,6 +60,19 @@ class Destination:
         destination = cls(uri, run.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "raytrainer")
         check_lasting(str(destination.database), "The MLflow database", "Use a server, or an absolute path.")
         return destination
+
+    def for_logging(self) -> Self:
+        """With an experiment's name that the store takes. Reading from a store needs none."""
+        if not _DATABRICKS.match(self.uri):
+            return self
+        if not re.fullmatch(r"(/[^/]+)+", self.experiment):
+            raise ConfigError(
+                f"The MLflow experiment is named {self.experiment!r}, but Databricks needs an absolute path in "
+                "the workspace. Set Run.experiment or MLFLOW_EXPERIMENT_NAME to one in a folder that exists, such "
+                "as '/Users/you@example.com/raytrainer' or '/Shared/raytrainer'."
+            )
+        # Databricks creates an experiment under /Workspace/..., but then finds it only without that prefix.
+        return replace(self, experiment=re.sub(r"^/Workspace(?=/(Users|Shared)/)", "", self.experiment))
 
     @property
     def database(self) -> Path | None:

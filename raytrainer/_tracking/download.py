@@ -13,11 +13,15 @@ from raytrainer._driver.reminder import reminding
 from raytrainer._errors import CheckpointError
 from raytrainer._secrets import redact
 from raytrainer._tracking.artifacts import CHECKPOINTS, Artifacts
-from raytrainer._tracking.destination import Destination
+from raytrainer._tracking.destination import LOG_CHECKPOINTS_TAG, STORAGE_TAG, Destination, import_mlflow
 
 T = TypeVar("T")
 
 SCHEME = "runs:/"
+_SENT_UNDER = {
+    "none": "no checkpoints",
+    "best_and_last": "only its best and its last checkpoint, when it ends",
+}
 
 
 class Download:
@@ -28,15 +32,18 @@ class Download:
         run_id, _, path = uri.removeprefix(SCHEME).strip("/").partition("/")
         if path == "model":
             raise CheckpointError(
-                f"{uri} is an MLflow model. Open it with mlflow.pyfunc.load_model, or pass runs:/{run_id}."
+                f"{uri} is an MLflow model. Open it with mlflow.pyfunc.load_model, or pass a checkpoint."
             )
-        self._artifacts = self._ask(lambda: Artifacts.of_run(run_id, destination))
+        run = self._ask(lambda: import_mlflow().MlflowClient(destination.uri).get_run(run_id))
+        self._artifacts = self._ask(lambda: Artifacts(run.info.artifact_uri, destination))
         self._names = self._ask(self._artifacts.whole_checkpoints)
         if path in ("", CHECKPOINTS) and self._names:
             path = f"{CHECKPOINTS}/{self._names[0]}"
         if path.partition("/")[0] in ("", CHECKPOINTS) and path.partition("/")[2] not in self._names:
             held = ", ".join(self._names) or "none"
-            raise CheckpointError(f"Can't fetch {uri}. Its run's whole checkpoints in MLflow are: {held}.")
+            raise CheckpointError(
+                f"Can't fetch {uri}. Its run's whole checkpoints in MLflow are: {held}.{_why_so_few(run.data.tags)}"
+            )
         self.checkpoint = self._fetch(path)
 
     def kept(self) -> dict[str, Checkpoint]:
@@ -62,6 +69,15 @@ class Download:
                 "runs:/<run id>/checkpoints/<name>, and set MLFLOW_TRACKING_URI to the store that has the run."
             )
         return answer.result()
+
+
+def _why_so_few(tags: dict[str, str]) -> str:
+    if (setting := tags.get(LOG_CHECKPOINTS_TAG)) not in _SENT_UNDER:
+        return ""
+    return (
+        f" That run has Run.log_checkpoints={setting!r}, so it sends {_SENT_UNDER[setting]}. Pass a checkpoint's "
+        f"path under {tags.get(STORAGE_TAG, 'its storage')}, or run it again with log_checkpoints='kept'."
+    )
 
 
 @contextmanager

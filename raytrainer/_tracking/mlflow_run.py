@@ -1,4 +1,4 @@
-"""One MLflow run. Any call may block or raise, so only the tracker's thread makes them."""
+"""One MLflow run. Any call may block or raise, so only the tracker's threads make them."""
 
 import hashlib
 import os
@@ -6,8 +6,10 @@ import re
 import tempfile
 import time
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -19,6 +21,7 @@ from raytrainer._storage import Location
 from raytrainer._tracking.artifacts import Artifacts
 from raytrainer._tracking.destination import Destination, import_mlflow
 from raytrainer._tracking.model import PACKAGE, PackedTask
+from raytrainer._tracking.signature import LoggedColumns
 
 IDENTITY_TAG = "raytrainer.identity"
 MOST_POINTS_PER_CALL = 1000
@@ -38,29 +41,22 @@ def accepted_key(key: str) -> str:
 
 
 class MlflowRun:
-    """Finds or makes the MLflow run, and learns how far it has got."""
+    """Finds or makes the MLflow run, and learns how far it has got. Each thread has its own."""
 
-    def __init__(self, destination: Destination, name: str, identity: str) -> None:
-        self._mlflow = import_mlflow()
-        database = destination.database
-        if database:
-            database.parent.mkdir(parents=True, exist_ok=True)
-        # Two processes that create one database at once leave it half migrated.
-        with filelock.FileLock(f"{database}.lock") if database else nullcontext():
-            self._client = self._mlflow.MlflowClient(destination.uri)
-            experiment = self._experiment(destination)
-        found = self._client.search_runs([experiment], f"tags.`{IDENTITY_TAG}` = '{identity}'", max_results=1)
-        run = (
-            found[0]
-            if found
-            else self._client.create_run(experiment, tags={IDENTITY_TAG: identity}, run_name=name)
-        )
+    def __init__(self, destination: Destination, name: str, identity: str, known_id: str | None) -> None:
+        self._mlflow, self._destination = import_mlflow(), destination
+        run = self._reopen(known_id) if known_id else None
+        run = run or self._find_or_create(name, identity)
         self.id: str = run.info.run_id
-        self._experiment_id = experiment
-        self.artifacts = Artifacts(run.info.artifact_uri, destination)
+        self._experiment_id, self._artifact_uri = run.info.experiment_id, run.info.artifact_uri
         self._params: dict[str, str] = run.data.params
         # MLflow can't delete a point, so replayed steps are skipped by a high-water mark for each key.
         self._marks = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+
+    @cached_property
+    def artifacts(self) -> Artifacts:
+        """Opened on first use, so that an artifact store that can't be opened holds up no points."""
+        return Artifacts(self._artifact_uri, self._destination)
 
     def set_status(self, status: str) -> None:
         if status == "RUNNING":
@@ -81,14 +77,22 @@ class MlflowRun:
         entities = [
             self._mlflow.entities.Param(key, value) for key, value in new.items() if key not in self._params
         ]
+        failures = []
         for start in range(0, len(entities), _MOST_PARAMS_PER_CALL):
-            self._client.log_batch(
-                self.id, params=entities[start : start + _MOST_PARAMS_PER_CALL], synchronous=True
-            )
+            batch = entities[start : start + _MOST_PARAMS_PER_CALL]
+            try:
+                self._client.log_batch(self.id, params=batch, synchronous=True)
+            except self._mlflow.MlflowException:  # one refused param loses its whole batch
+                for param in batch:
+                    try:
+                        self._client.log_batch(self.id, params=[param], synchronous=True)
+                    except self._mlflow.MlflowException as error:
+                        failures.append(error)
+        if failures:
+            raise failures[0]
 
-    def set_tags(self, tags: Mapping[str, str]) -> None:
-        for key, value in tags.items():
-            self._client.set_tag(self.id, key, value[:_LONGEST_VALUE], synchronous=True)
+    def set_tag(self, key: str, value: str) -> None:
+        self._client.set_tag(self.id, key, value[:_LONGEST_VALUE], synchronous=True)
 
     def log_points(self, points: Iterable[Point]) -> None:
         marks, metrics = dict(self._marks), []
@@ -101,7 +105,7 @@ class MlflowRun:
             self._client.log_batch(self.id, metrics=metrics, synchronous=True)
         self._marks = marks
 
-    def log_model(self, task: PackedTask, folder: Location) -> None:
+    def log_model(self, task: PackedTask, folder: Location, columns: LoggedColumns) -> None:
         """Once for each checkpoint. `runs:/<id>/model` then gives the newest."""
         client = self._client
         mine = client.search_logged_models([self._experiment_id], f"source_run_id = '{self.id}'")
@@ -111,7 +115,7 @@ class MlflowRun:
         checkpoint = Checkpoint.open(folder)
         with tempfile.TemporaryDirectory() as scratch:
             data, packed = Path(scratch, "task"), os.path.join(scratch, _MODEL)
-            _served.write_data(data, task.pickled, Trained.read(checkpoint))
+            _served.write_data(data, task.pickled, Trained.read(checkpoint), columns.inputs)
             model = model or client.create_logged_model(
                 self._experiment_id, _MODEL, self.id, tags={_CHECKPOINT_TAG: folder.name}
             )
@@ -121,13 +125,40 @@ class MlflowRun:
                 data_path=str(data),
                 code_paths=[str(PACKAGE)],
                 pip_requirements=task.requirements(),
-                mlflow_model=self._mlflow.models.Model(run_id=self.id, model_id=model.model_id),
+                # As an argument of its own, the signature would make MLflow ask for an example of the user's rows.
+                mlflow_model=self._mlflow.models.Model(
+                    run_id=self.id, model_id=model.model_id, signature=columns.signature
+                ),
             )
             client.log_model_artifacts(model.model_id, packed)
         output = self._mlflow.entities.LoggedModelOutput(model.model_id, checkpoint.manifest["step"])
         if model not in mine:
             client.log_outputs(self.id, [output])
         client.finalize_logged_model(model.model_id, "READY")
+
+    @cached_property
+    def _client(self) -> Any:
+        return self._mlflow.MlflowClient(self._destination.uri)
+
+    def _reopen(self, run_id: str) -> Any:
+        """None if the run is gone. A search might not yet show a run that has just been created."""
+        with suppress(self._mlflow.MlflowException):
+            if (run := self._client.get_run(run_id)).info.lifecycle_stage == "active":
+                return run
+        return None
+
+    def _find_or_create(self, name: str, identity: str) -> Any:
+        database = self._destination.database
+        if database:
+            database.parent.mkdir(parents=True, exist_ok=True)
+        # Two processes that create one database at once leave it half migrated.
+        with filelock.FileLock(f"{database}.lock") if database else nullcontext():
+            experiment = self._experiment(self._destination)
+        client = self._client
+        found = client.search_runs([experiment], f"tags.`{IDENTITY_TAG}` = '{identity}'", max_results=1)
+        return (
+            found[0] if found else client.create_run(experiment, tags={IDENTITY_TAG: identity}, run_name=name)
+        )
 
     def _experiment(self, destination: Destination) -> str:
         if experiment := self._client.get_experiment_by_name(destination.experiment):

@@ -1,7 +1,7 @@
-"""Mirrors the run to MLflow from a thread of its own.
+"""Mirrors the run to MLflow from background threads.
 
-Storage is the truth. The thread works towards the latest state that it was told of, and starts over
-from what MLflow really holds after any failure, so an outage delays points but never loses or doubles one.
+Storage is the truth. Each kind of thing has a `Sender` of its own, which starts over from what MLflow really holds
+after any failure. So an outage delays points but never loses or doubles one, and a refused upload delays none.
 """
 
 import importlib
@@ -10,200 +10,217 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
-from raytrainer._checkpoint.format import MANIFEST
 from raytrainer._checkpoint.store import RunStore, SupersededError
 from raytrainer._driver.history import Point
+from raytrainer._driver.model_columns import ModelColumns
 from raytrainer._driver.reporter import Opening, Outcome, Reporter
 from raytrainer._driver.result import Recovery, Result
 from raytrainer._engine.profile import Profile
 from raytrainer._errors import CheckpointError
-from raytrainer._secrets import redact
-from raytrainer._settings import Cluster
+from raytrainer._settings import Cluster, Run
 from raytrainer._storage import Location
-from raytrainer._tracking.destination import Destination, import_mlflow
+from raytrainer._tracking.destination import LOG_CHECKPOINTS_TAG, STORAGE_TAG, Destination, import_mlflow
+from raytrainer._tracking.failures import FailureLog
+from raytrainer._tracking.mirror import CheckpointMirror
 from raytrainer._tracking.mlflow_run import MOST_POINTS_PER_CALL, MlflowRun
 from raytrainer._tracking.model import PackedTask
+from raytrainer._tracking.retries import limit_retries_on_this_thread
+from raytrainer._tracking.sender import Call, Sender
+from raytrainer._tracking.signature import LoggedColumns
 
 log = logging.getLogger(__name__)
 
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "aborted": "KILLED"}
-_BATCH_SECONDS, _LONGEST_RETRY_SECONDS = 2.0, 15.0
 # The last flush gives up after this long without progress, plus the time that a slow upload would take.
 _FLUSH_SECONDS, _ABORT_SECONDS, _SLOW_BYTES_PER_SECOND = 30.0, 0.5, 5e6
-# Only so many uploads of the model get that time anew, or a server that refuses it would keep the run from ending.
-_MODEL_TRIES = 3
+# Whoever sees FINISHED expects the last points to be there, so the status waits this long for stalled ones.
+_STATUS_DELAY_SECONDS = 5.0
+_QUIET_SECONDS = 10.0
+
+
+class _StoppedError(Exception):
+    """The run no longer waits for the call that raises this."""
 
 
 class Tracker(Reporter):
     def __init__(
-        self, destination: Destination, store: RunStore, cluster: Cluster, model: PackedTask | None = None
+        self,
+        destination: Destination,
+        store: RunStore,
+        cluster: Cluster,
+        run: Run,
+        model: PackedTask | None = None,
     ) -> None:
-        self._destination, self._cluster, self._model = destination, cluster, model
-        self._store, self._folder = store, store.folder
-        self._model_checkpoint: Location | None = None
+        self._destination, self._store, self._cluster, self._model = destination, store, cluster, model
+        self._log_checkpoints = run.log_checkpoints
+        self._identity: str | None = None
+        self._history: deque[pa.RecordBatch] = deque()
         self._points: deque[Point] = deque()
-        self._chores: deque[Callable[[MlflowRun], None]] = deque()
-        self._checkpoints: list[Location] = []
-        self._status: str | None = None
-        self._wake, self._abandoned = threading.Event(), False
-        self._last_success = time.monotonic()
-        self._failures = 0
-        self._thread: threading.Thread | None = None
+        self._kept: list[Location] = []
+        self._mirror, self._columns = CheckpointMirror(store), LoggedColumns(None)
+        self._failures = FailureLog(destination.uri, store.folder.name)
+        self._senders = {
+            what: Sender(what, self._connect, self._failures.note_failure)
+            for what in ("status", "points", "params and tags", "files", "checkpoints", "model")
+        }
+        self._connecting = threading.Lock()
 
     def warm_up(self) -> None:
-        with suppress(Exception):  # the thread meets it again, and reports it
+        with suppress(Exception):  # a sender meets it again, and reports it
             import_mlflow()
             if self._destination.database:
                 importlib.import_module("mlflow.store.tracking.sqlalchemy_store")
 
     def started(self, opening: Opening) -> None:
-        params = _params(opening.facts)
-        tags = {
-            "raytrainer.storage": str(self._folder),
-            "raytrainer.workers": str(self._cluster.workers or opening.workers),
-            "raytrainer.optimize": self._cluster.optimize,
-            "raytrainer.device": opening.device,
-        }
-        self._chores += [
-            lambda run: run.set_status("RUNNING"),
-            lambda run: run.log_params(params, opening.step),
-            lambda run: run.set_tags(tags),
-        ]
-        for batch in opening.history.to_batches(MOST_POINTS_PER_CALL):
-            self._chores.append(partial(_log_batch, batch))
-        self._checkpoints = opening.checkpoints
-        self._thread = threading.Thread(
-            target=self._work, args=(opening.identity,), name="raytrainer-mlflow", daemon=True
-        )
-        self._thread.start()
+        self._identity, params = opening.identity, _params(opening.facts)
+        self._submit("status", lambda run: run.set_status("RUNNING"))
+        self._submit("params and tags", lambda run: run.log_params(params, opening.step))
+        self._set_tag(STORAGE_TAG, str(self._store.folder))
+        self._set_tag(LOG_CHECKPOINTS_TAG, self._log_checkpoints)
+        self._set_tag("raytrainer.workers", str(self._cluster.workers or opening.workers))
+        self._set_tag("raytrainer.optimize", self._cluster.optimize)
+        self._set_tag("raytrainer.device", opening.device)
+        self._history += opening.history.to_batches(MOST_POINTS_PER_CALL)
+        self.logged([])
+        self.saved(opening.checkpoints)
+        for sender in self._senders.values():
+            sender.start()
 
     def logged(self, points: list[Point]) -> None:
         self._points += points
+        self._submit("points", self._send_points)
 
     def saved(self, checkpoints: list[Location]) -> None:
-        self._checkpoints = checkpoints
+        self._kept = checkpoints
+        if self._log_checkpoints == "kept":
+            self._copy_checkpoints(checkpoints)
 
     def regrouped(self, recoveries: tuple[Recovery, ...]) -> None:
-        text = json.dumps(asdict(recoveries[-1]))
-        self._chores.append(lambda run: run.set_tags({f"raytrainer.recovery.{len(recoveries)}": text}))
+        self._set_tag(f"raytrainer.recovery.{len(recoveries)}", json.dumps(asdict(recoveries[-1])))
 
     def profiled(self, profile: Profile, steps: int, trace: Location) -> None:
-        self._chores.append(lambda run: run.artifacts.upload(trace, "profile"))
+        self.attached(trace, "profile")
+
+    def attached(self, file: Location, folder: str) -> None:
+        """Upload one of the run's files to that artifact folder. It is read later, so it must stay in place."""
+        self._submit("files", lambda run: run.artifacts.upload(file, folder), key=(folder, file.name))
+
+    def sampled(self, columns: ModelColumns) -> None:
+        self._columns = LoggedColumns(columns)
 
     def ended(self, outcome: Outcome, result: Result) -> None:
-        if self._thread is None:
-            return
-        if outcome == "finished":
-            chosen = result.best_checkpoint or result.checkpoint
-            self._model_checkpoint = next((each for each in self._checkpoints if str(each) == chosen), None)
-        self._status = _STATUS.get(outcome)
-        self._abandoned = self._status is None  # the run belongs to the newer driver
-        self._last_success, self._failures = time.monotonic(), min(self._failures, 1)
-        self._wake.set()
         try:
-            self._flush(self._thread, _ABORT_SECONDS if outcome == "aborted" else self._patience())
+            if self._identity is not None and outcome in _STATUS:  # else the run is a newer driver's
+                self._submit_last_uploads(outcome, result)
+                self._flush(outcome)
+                self._report_missing()
         finally:
-            self._abandoned = True
+            self._stop()
             self._store.release()
 
-    def _flush(self, thread: threading.Thread, patience: float) -> None:
-        began, told = time.monotonic(), False
-        while not self._abandoned and thread.is_alive() and time.monotonic() - self._last_success < patience:
-            thread.join(0.1)
-            if not told and time.monotonic() - began > 10:
-                told = True
-                log.warning("Waiting for MLflow to catch up.")
-        if thread.is_alive() and not self._abandoned:
-            log.warning(
-                "MLflow at %s has not got all of the run. Nothing is lost: running it again under the name %r "
-                "sends the rest.",
-                redact(self._destination.uri),
-                self._folder.name,
+    def _submit(self, what: str, call: Call, key: Hashable = None) -> None:
+        def unless_superseded(run: MlflowRun) -> None:
+            self._check_claim()
+            call(run)
+
+        self._senders[what].submit(key, unless_superseded)
+        if self._identity is not None:  # the first regrouping can come before the start
+            self._senders[what].start()
+
+    def _set_tag(self, key: str, value: str) -> None:
+        self._submit("params and tags", lambda run: run.set_tag(key, value), key)
+
+    def _copy_checkpoints(self, checkpoints: list[Location]) -> None:
+        self._mirror.wanted = checkpoints
+        if checkpoints:
+            self._submit(
+                "checkpoints",
+                lambda run: self._mirror.update(run.artifacts, lambda: self._note_progress("checkpoints")),
             )
 
-    def _patience(self) -> float:
-        if self.run_id is None or self._failures:
-            return _FLUSH_SECONDS
-        with suppress(CheckpointError):
-            sizes = [
-                (folder / name).size() or 0 for folder in self._checkpoints[-1:] for name in folder.children()
-            ]
-            largest_upload = sum(sizes) if self._model else max(sizes, default=0)
-            return _FLUSH_SECONDS + largest_upload / _SLOW_BYTES_PER_SECOND
-        return _FLUSH_SECONDS
+    def _submit_last_uploads(self, outcome: Outcome, result: Result) -> None:
+        chosen = [each for each in self._kept if str(each) in (result.best_checkpoint, result.checkpoint)]
+        if self._log_checkpoints == "best_and_last" and outcome != "aborted":
+            self._copy_checkpoints(chosen)
+        if (model := self._model) and chosen and outcome == "finished":
+            best = chosen[0]  # the best is never newer than the last
+            self._submit("model", lambda run: run.log_model(model, best, self._columns))
 
-    def _work(self, identity: str) -> None:
-        run = None
-        while not self._abandoned:
-            status = self._status  # read first: whatever was reported before the end is then sent below
-            try:
-                run = run or MlflowRun(self._destination, self._folder.name, identity)
-                self.run_id = run.id
-                self._send(run)
-                if status:  # before the uploads, which may take long or keep failing
-                    run.set_status(status)
-                self._mirror(run)
-                if status:
-                    if self._model and self._model_checkpoint:
-                        if self._failures < _MODEL_TRIES:
-                            self._last_success = time.monotonic()
-                        run.log_model(self._model, self._model_checkpoint)
-                    return
-                self._failures = 0
-            except SupersededError:
-                return
-            except Exception as error:
-                run, self._failures = None, self._failures + 1
-                if self._failures == 1:
-                    message = redact(f"{self._destination.uri}: {type(error).__name__}: {error}")[:500]
-                    log.warning("MLflow is falling behind, and will catch up when it can. %s", message)
-            self._wake.wait(min(_BATCH_SECONDS * max(1, self._failures), _LONGEST_RETRY_SECONDS))
-            self._wake.clear()
+    def _connect(self) -> MlflowRun:
+        with self._connecting:  # or two senders would each create the run
+            limit_retries_on_this_thread()
+            run = MlflowRun(self._destination, self._store.folder.name, str(self._identity), self.run_id)
+            self.run_id = run.id
+            return run
 
-    def _mirror(self, run: MlflowRun) -> None:
-        def after_a_file() -> None:
-            self._last_success = time.monotonic()
-            self._send(run)
-
-        while (kept := self._checkpoints) and not self._abandoned:
-            missing = [folder for folder in kept if folder.name not in run.artifacts.whole_checkpoints()]
-            for folder in missing[-1:]:  # the newest, so that a slow server skips the others
-                try:
-                    with self._store.holding(folder.name):
-                        run.artifacts.upload_checkpoint(folder, after_a_file)
-                except (CheckpointError, OSError):
-                    if (folder / MANIFEST).exists():
-                        raise
-                    return  # retention was quicker, so a newer checkpoint is on its way
-            run.artifacts.prune([folder.name for folder in kept])
-            if not missing:
-                return
-
-    def _send(self, run: MlflowRun) -> None:
+    def _send_points(self, run: MlflowRun) -> None:
         """Nothing leaves a queue until MLflow has it."""
-        self._store.check_claim()
-        while self._chores and not self._abandoned:
-            self._chores[0](run)
-            self._chores.popleft()
-            self._last_success = time.monotonic()
-        for _ in range(-(-len(self._points) // MOST_POINTS_PER_CALL)):
-            batch = [self._points[index] for index in range(min(len(self._points), MOST_POINTS_PER_CALL))]
+        while self._history:
+            run.log_points(Point(**row) for row in self._history[0].to_pylist())
+            self._history.popleft()
+            self._note_progress("points")
+        for left in range(len(self._points), 0, -MOST_POINTS_PER_CALL):
+            batch = [self._points[index] for index in range(min(left, MOST_POINTS_PER_CALL))]
             run.log_points(batch)
             for _ in batch:
                 self._points.popleft()
-            self._last_success = time.monotonic()
+            self._note_progress("points")
 
+    def _note_progress(self, what: str) -> None:
+        """Called between the parts of a long call, which it ends if the run no longer waits."""
+        if self._senders[what].stopped:
+            raise _StoppedError
+        self._senders[what].note_progress()
 
-def _log_batch(batch: pa.RecordBatch, run: MlflowRun) -> None:
-    run.log_points(Point(**row) for row in batch.to_pylist())
+    def _check_claim(self) -> None:
+        try:
+            self._store.check_claim()
+        except SupersededError:
+            self._stop()
+            raise
+
+    def _stop(self) -> None:
+        for sender in self._senders.values():
+            sender.stop()
+
+    def _flush(self, outcome: Outcome) -> None:
+        senders, aborted = self._senders, outcome == "aborted"
+        patience = _ABORT_SECONDS if aborted else _FLUSH_SECONDS
+        for sender in senders.values():
+            sender.hurry()
+        slow = dict.fromkeys(["checkpoints", "model"], 0.0 if aborted else self._upload_seconds())
+        began, told = time.monotonic(), False
+
+        def wait_for(awaited: Iterable[str], seconds: float) -> None:
+            nonlocal told
+            while any(senders[what].is_worth_waiting_for(seconds, slow.get(what, 0.0)) for what in awaited):
+                time.sleep(0.02)
+                if not told and time.monotonic() - began > _QUIET_SECONDS:
+                    told = True
+                    log.warning("Waiting for MLflow to catch up.")
+
+        wait_for(["points"], min(patience, _STATUS_DELAY_SECONDS))
+        self._submit("status", lambda run: run.set_status(_STATUS[outcome]))
+        wait_for(senders, patience)
+
+    def _upload_seconds(self) -> float:
+        """How long the largest upload would take on a slow link. The model is a single upload."""
+        with suppress(CheckpointError):
+            sizes = [(folder / name).size() or 0 for folder in self._kept[-1:] for name in folder.children()]
+            return (sum(sizes) if self._model else max(sizes, default=0)) / _SLOW_BYTES_PER_SECOND
+        return 0.0
+
+    def _report_missing(self) -> None:
+        if missing := [sender for sender in self._senders.values() if sender.busy and not sender.stopped]:
+            urgent = self._senders["points"].busy or self._senders["status"].busy
+            self._failures.note_missing(missing, urgent=urgent)
 
 
 def _params(facts: dict[str, Any]) -> dict[str, str]:

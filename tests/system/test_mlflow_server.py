@@ -11,7 +11,7 @@ import torch
 from mlflow import MlflowClient
 
 import raytrainer as rt
-from raytrainer._tracking import tracker
+from raytrainer._tracking import sender
 from raytrainer._tracking.artifacts import Artifacts
 from support.mlflow import artifact_names, assert_mirrors, only_run
 from support.plain import assert_same_run, interrupted, weights
@@ -110,7 +110,7 @@ def test_an_upload_slower_than_retention_ends_whole_and_skips_to_the_newest(
         if isinstance(event, rt.events.RunEnded):
             free.set()
 
-    monkeypatch.setattr(tracker, "_BATCH_SECONDS", 0.05)
+    monkeypatch.setattr(sender, "_BATCH_SECONDS", 0.05)
     monkeypatch.setattr(Artifacts, "upload", slowly)
     result = fit(checkpoint_every=1, keep_last=1, mode="min", callbacks=[hold_the_first_upload_to_the_end])
     kept = {folder.name for folder in (tmp_path / "runs" / "run" / "checkpoints").iterdir()}

@@ -66,7 +66,6 @@ def test_a_server_that_freezes_mid_run_holds_no_step_up_and_gets_every_point_onc
 
 
 def test_a_server_that_is_down_at_launch_is_caught_up_after_a_restart(fit, server, monkeypatch, caplog):
-    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     run = partial(fit, Noisy, 120, name="run", track=True, tracking_uri=server.uri, experiment="down")
     server.child.kill()
     with monkeypatch.context() as impatient:
