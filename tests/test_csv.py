@@ -127,7 +127,6 @@ def test_what_the_file_itself_settles_needs_no_option(read, content, expected):
         ),
         ('a,b\n"1,234",x\n', "line 2: 'a' has '1,234'", {"decimal": "."}, {"a": [1234], "b": ["x"]}),
         ("a\n1\n2\nunknown\n", "line 4: 'a' has 'unknown'", {"missing": ["unknown"]}, {"a": [1, 2, None]}),
-        ("a\n01\n02\nB3\n", "line 4: 'a' has 'B3'", {"types": {"a": "string"}}, {"a": ["01", "02", "B3"]}),
         (
             "a\n1.5\n#REF!\n#REF!\n",
             "line 3: 'a' has '#REF!'",
@@ -195,6 +194,18 @@ def test_what_is_ambiguous_names_file_line_and_the_option_that_settles_it(
 def test_a_broken_file_is_named(read, content, options, message):
     with pytest.raises(rt.DataError, match=rf"0\.CSV.*{message}"):
         read(content, **options)
+
+
+def test_a_column_of_codes_that_are_mostly_numbers_is_text_with_one_warning(read, caplog):
+    files = ["ticket,fare\n0113803,1\n373450,2\n", "ticket,fare\n17463,3\nB/7 1204,4\nPC 17599,5\n349909,6\n"]
+    tickets = ["0113803", "373450", "17463", "B/7 1204", "PC 17599", "349909"]
+    assert read(*files).to_pydict() == {"ticket": tickets, "fare": [1, 2, 3, 4, 5, 6]}
+    assert read(*files, types={"ticket": "string"})["ticket"].to_pylist() == tickets
+    assert read(*files, missing=tickets[3:5])["ticket"].to_pylist()[2:] == [17463, None, None, 349909]
+    (warning,) = caplog.messages
+    assert "1.CSV, line 3: 'ticket' has 'B/7 1204', so the column is read as text" in warning
+    with pytest.raises(rt.DataError, match="line 3: 'ticket' has 'B/7 1204', which is no plain number"):
+        read(*files, types={"ticket": "int64"})
 
 
 def test_a_file_that_cannot_show_its_decimal_mark_takes_that_of_its_like(read):

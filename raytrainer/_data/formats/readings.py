@@ -28,6 +28,10 @@ class Cells(NamedTuple):
     def refusal(self, example: Example, cause: str) -> DataError:
         return fault(self.entry, example.line, f"{self.name!r} has {shown(example.value)}{cause}")
 
+    def header_hint(self, example: Example) -> str:
+        is_first_row = example.line == self.layout.header + 1
+        return " If this line is the header, state rt.Files(header=...)." if is_first_row else ""
+
 
 def decide(
     columns: Mapping[str, Sequence[Cells]], options: Options, precedent: Precedent
@@ -60,7 +64,7 @@ def decide(
 
 
 def _holds_numbers(parts: Sequence[Cells], stated: pa.DataType | None) -> bool:
-    """A column of mostly numbers never turns to text unasked."""
+    """A column of mostly numbers never turns to text in silence."""
     tallies = [cells.tally for cells in parts]
     numbers, others = (
         sum(tally.numbers for tally in tallies) + total(tallies, "amount"),
@@ -68,17 +72,27 @@ def _holds_numbers(parts: Sequence[Cells], stated: pa.DataType | None) -> bool:
     )
     if not is_numeric(stated) if stated else numbers < max(others, min(1, total(tallies, "gap"))):
         return False
+    if not stated and (coded := [cells for cells in parts if "text" in cells.tally.counts]):
+        _warn_of_text(coded[0])
+        return False
     for cells in parts:
         if odd := [cells.tally.examples[look] for look in NO_NUMBERS if look in cells.tally.counts]:
-            first_row = min(odd).line == cells.layout.header + 1
             raise cells.refusal(
                 min(odd),
                 ", which is no plain number, in a column of numbers. Mend it, list it in rt.Files(missing=[...]) if it "
                 f"stands for a gap, or read the column as text with rt.Files(types={{{cells.name!r}: 'string'}})."
-                + " If this line is the header, state rt.Files(header=...)."
-                * first_row,
+                + cells.header_hint(min(odd)),
             )
     return True
+
+
+def _warn_of_text(cells: Cells) -> None:
+    example = cells.tally.examples["text"]
+    cause = (
+        ", so the column is read as text, though most of it is numbers. If it should be numbers, mend the cell or "
+        f"list it in rt.Files(missing=[...]). If not, rt.Files(types={{{cells.name!r}: 'string'}}) says so."
+    )
+    log.warning("%s", cells.refusal(example, cause + cells.header_hint(example)))
 
 
 def _decimal_marks(numeric: Sequence[Cells], stated: str | None) -> dict[tuple[Entry, str], str]:
