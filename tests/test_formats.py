@@ -69,6 +69,33 @@ def test_numbered_classes_that_sort_otherwise_as_text_are_pointed_out(tmp_path, 
     assert "as text: ['1', '10', '2']" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("my data [v2]/*.parquet", [0, 1]),
+        ("my data [v2]/part [1].parquet", [1]),
+        ("my data [v2]/[a-c].parquet", [0]),
+        ("my data [v2]/**/*.parquet", [0, 1, 2, 3]),
+        ("my data [v2]/**", [0, 1, 2, 3]),
+        ("my data [v2]/why? [old]/*", [2, 3]),
+        ("my*/part [1].parquet", [1]),
+        ("my*/why? [old]", [2, 3]),
+        ("**/why? [old]/deep/*.parquet", [3]),
+        ("my data [v3]/*.parquet", [4]),
+    ],
+)
+@pytest.mark.parametrize("scheme", ["", "fsspec+file://"])
+def test_a_part_of_a_pattern_that_exists_is_taken_as_it_is_written(tmp_path, scheme, pattern, expected):
+    names = ["a", "part [1]", "why? [old]/b", "why? [old]/deep/c", "../my data v/d"]
+    root = tmp_path / "*top*"
+    for number, name in enumerate(names):
+        (file := root / "my data [v2]" / f"{name}.parquet").parent.mkdir(parents=True, exist_ok=True)
+        pq.write_table(pa.table({"n": [number]}), file)
+    assert rt.Files(f"{scheme}{root}/{pattern}").read()["n"].to_pylist() == expected
+    with pytest.raises(rt.DataError, match="There is no file or folder at"):
+        rt.Files(f"{scheme}{root}/my data [v2]/typo.parquet").read()
+
+
 def test_hive_folders_become_columns(tmp_path):
     rows = pa.table({"n": [1, 2, 3], "year": [2023, 2024, None], "place": ["a/b c", "7", "x"]})
     pq.write_to_dataset(rows, tmp_path, ["year", "place"])

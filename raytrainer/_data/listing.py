@@ -6,13 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import pyarrow as pa
-from fsspec.implementations.arrow import ArrowFSWrapper
 from pyarrow import fs as pafs
 
 from raytrainer._data.options import Format, Options
+from raytrainer._data.patterns import matching_files, split_pattern
 from raytrainer._errors import DataError
 from raytrainer._storage import Location
 
@@ -132,30 +131,16 @@ def _list(place: Location, stated: Format | None) -> tuple[Format, list[Entry]]:
 
 def _entries_under(place: Location, is_folder: bool) -> list[Entry]:
     filesystem = place.filesystem
-    if is_folder:
-        root, infos = place.path.rstrip("/"), _walk(filesystem, place.path)
-    elif wildcard := re.search(r"[*?\[]", place.path):
-        root = place.path[: wildcard.start()].rpartition("/")[0]
-        matches = filesystem.get_file_info(ArrowFSWrapper(filesystem).glob(place.path))
-        infos = [
-            each
-            for match in matches
-            for each in ([match] if match.is_file else _walk(filesystem, match.path))
-        ]
-    else:
+    root, parts = (place.path.rstrip("/"), []) if is_folder else split_pattern(filesystem, place.path)
+    if not is_folder and not parts:
         raise DataError(f"There is no file or folder at {place}. Check the path.")
+    infos = matching_files(filesystem, root, parts)
     scheme = "" if place.is_local else place.uri.partition("://")[0] + "://"
     entries = [
         Entry(Location(filesystem, path, scheme + path), size, path[len(root) + 1 :])
         for path, size in sorted({(info.path, info.size) for info in infos})
     ]
     return [entry for entry in entries if not _STRAY.search(entry.relative)]
-
-
-def _walk(filesystem: pafs.FileSystem, path: str) -> list[Any]:
-    return [
-        info for info in filesystem.get_file_info(pafs.FileSelector(path, recursive=True)) if info.is_file
-    ]
 
 
 def _choose(place: Location, entries: list[Entry], stated: Format | None) -> tuple[Format, list[Entry]]:
