@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -11,7 +12,8 @@ from raytrainer._checkpoint.trained import Trained
 from raytrainer._data.feed import IndexedFeed, check_not_empty
 from raytrainer._data.files import Listed
 from raytrainer._data.opening import LocalSite
-from raytrainer._data.sources import RayDataset, Source, columns_of, read_like, resolve
+from raytrainer._data.sources import RayDataset, Source, columns_of, resolve
+from raytrainer._data.splits import for_prediction, held_to, read_like
 from raytrainer._doors import as_cluster, opened
 from raytrainer._driver.blame import blaming
 from raytrainer._driver.crew import Crew, LocalCrew
@@ -79,7 +81,7 @@ def evaluate(
             pickled, site = pickle_task(make_task), RaySite(stack, plan, cluster)
             recipe = Recipe(pickled, plan, site.place(read_once=[source]), trained=ray.put(trained))
             crew, feed = site.start(recipe, partial(site.open_in_order, source, "evaluation"))
-        return score(crew, feed.head(), cluster.max_restarts)
+        return score(crew, held_to(feed, trained.data, "evaluation").head(), cluster.max_restarts)
 
 
 def predict(
@@ -109,6 +111,7 @@ def predict(
     cluster, trained = as_cluster(cluster), _read(checkpoint)
     plan = trained.plan(micro_batch_size, precision)
     source = read_like(resolve(data, "prediction"), trained.data)
+    trained = replace(trained, data=for_prediction(source, trained.data))
     check_kept(kept, columns_of(source) or kept)
     own = runtime.connect_for_good(cluster)
     with ExitStack() as stack:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from raytrainer._checkpoint.store import RunStore, SupersededError
 from raytrainer._data.feed import Feed, IndexedFeed
 from raytrainer._data.opening import LocalSite
-from raytrainer._data.sources import RayDataset, read_like, resolve
+from raytrainer._data.sources import RayDataset, resolve
+from raytrainer._data.splits import held_to, read_like
 from raytrainer._doors import within_reach
 from raytrainer._driver.callbacks import Callback, Callbacks
 from raytrainer._driver.crew import Crew, LocalCrew
@@ -137,7 +138,8 @@ class Job:
         known_by = train.fingerprint(awaiting_data(idle))
         valid = {prefix: read_like(source, known_by) for prefix, source in self.valid.items()}
         return train, {
-            prefix: site.open_in_order(source, "validation", idle) for prefix, source in valid.items()
+            prefix: held_to(site.open_in_order(source, "validation", idle), known_by, "validation")
+            for prefix, source in valid.items()
         }
 
 

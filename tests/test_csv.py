@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import tracemalloc
+from contextlib import suppress
 
 import pyarrow as pa
 import pytest
@@ -266,3 +267,62 @@ def test_whatever_pythons_writer_writes_comes_back(tmp_path_factory, rows, delim
     with file.open("w", newline="", encoding="utf-8") as out:
         csv.writer(out, delimiter=delimiter).writerows([("word", "number", "whole"), *rows])
     assert [tuple(row.values()) for row in rt.Files(file).read().to_pylist()] == rows
+
+
+cell_kinds = st.sampled_from(
+    [
+        st.text('ab ,;"\n|\té', max_size=4).map(lambda text: f"w{text}w"),
+        st.integers(-(10**6), 10**6),
+        st.integers(-(10**6), 10**6).map(lambda number: number / 4),
+        st.booleans(),
+    ]
+)
+
+
+@st.composite
+def saved_tables(draw):
+    """A table's rows, its text in some layout, and the options that state that layout."""
+    kinds = draw(st.lists(cell_kinds, min_size=2, max_size=4))
+    names = [f"name {letter}" for letter in "abcd"[: len(kinds)]]
+    rows = draw(
+        st.lists(st.tuples(kinds[0], *(kind | st.none() for kind in kinds[1:])), min_size=1, max_size=6)
+    )
+    delimiter, mark = draw(st.sampled_from([",.", ",,", ";.", ";,", "\t.", "\t,", "|."]))
+    above = draw(
+        st.sampled_from(["", "\n", "Sales of the year\n", "Sales of the year\n\n", f"sep={delimiter}\n"])
+    )
+    out, end = io.StringIO(), draw(st.sampled_from(["\n", "\r\n"]))
+    quoting = draw(st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
+    cells = [[str(cell).replace(".", mark) if type(cell) is float else cell for cell in row] for row in rows]
+    csv.writer(out, delimiter=delimiter, lineterminator=end, quoting=quoting).writerows([names, *cells])
+    stated = {"delimiter": delimiter, "decimal": mark, "header": above.count("\n") + 1, "quote": '"'}
+    return [dict(zip(names, row, strict=True)) for row in rows], above + out.getvalue(), stated
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=150)
+@given(saved_tables())
+def test_a_guessed_layout_is_right_or_refused_and_a_stated_one_is_right(tmp_path_factory, saved):
+    rows, content, stated = saved
+    (file := tmp_path_factory.getbasetemp() / "layout.csv").write_bytes(content.encode())
+    with suppress(rt.DataError):
+        assert rt.Files(file).read().to_pylist() == rows
+    assert rt.Files(file, **stated).read().to_pylist() == rows
+
+
+scraps = st.sampled_from(
+    [*',;\t|"\n\r .-+e1a\u0663\ufeff', "1,234", "NA", "true", "sep=", "\n\n", "9" * 20, "a,b\n"]
+)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@given(
+    st.lists(scraps, max_size=14).map("".join),
+    st.sampled_from([{}, {}, {"header": 2}, {"names": ["x", "y"]}, {"quote": ""}, {"delimiter": '"'}]),
+)
+def test_any_text_gives_rows_or_an_error_that_names_the_file(tmp_path_factory, content, options):
+    (file := tmp_path_factory.getbasetemp() / "scraps.csv").write_bytes(content.encode())
+    try:
+        outcome = 0 < len(rt.Files(file, **options).read()) <= len(content.splitlines())
+    except rt.DataError as error:
+        outcome = "scraps.csv" in str(error)
+    assert outcome

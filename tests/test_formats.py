@@ -1,7 +1,6 @@
 """Every format, and every kind of data set, gives the rows that were stored."""
 
 import gzip
-import json
 import shutil
 import subprocess
 import sys
@@ -19,7 +18,6 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import raytrainer as rt
 from raytrainer._data import images
-from raytrainer._data.formats import base
 from support.files import FLAT, WRITERS, write_images
 from support.plain import assert_matches_plain, assert_same_run, curve, interrupted, plain_loop, tensors
 from support.tasks import Mlp, table
@@ -105,19 +103,6 @@ def test_hive_folders_become_columns(tmp_path):
     assert rt.Files(f"{tmp_path}/year=202[34]").read().equals(rows[:2])
 
 
-def test_json_types_follow_from_all_lines_and_a_change_is_placed(tmp_path):
-    lines = [{"n": 1, "day": "2024-01-01", "odd": 1, "pad": "x" * 200}] * 6000
-    lines += [{"n": 0.5, "day": "soon", "odd": "one", "late": [1]}]
-    (file := tmp_path / "rows.json").write_text("\n\n".join(map(json.dumps, lines)))
-    with pytest.raises(rt.DataError, match=r"rows\.json, line 12,001: .*odd.*rt\.Files\(columns="):
-        rt.Files(file).read()
-    rows = rt.Files(file, columns=["n", "day", "late"]).read().to_pylist()
-    assert (rows[0], rows[-1]) == (
-        {"n": 1, "day": "2024-01-01", "late": None},
-        {"n": 0.5, "day": "soon", "late": [1]},
-    )
-
-
 def test_a_folder_of_two_formats_needs_a_choice_but_notes_are_no_format(tmp_path):
     for extension in ("csv", "txt"):
         WRITERS[extension](FLAT, tmp_path / f"rows.{extension}")
@@ -127,13 +112,6 @@ def test_a_folder_of_two_formats_needs_a_choice_but_notes_are_no_format(tmp_path
     with pytest.raises(rt.DataError, match=r"mixes formats: csv \(rows\.csv\), parquet"):
         rt.Files(tmp_path).read()
     assert rt.Files(tmp_path, format="parquet").read().equals(FLAT[:2])
-
-
-def test_rows_past_the_limit_are_refused_from_the_footer(tmp_path, monkeypatch):
-    monkeypatch.setattr(base, "MOST_ROW_BYTES", 1 << 20)
-    pq.write_table(pa.table({"blob": [bytes(3 << 20)]}), tmp_path / "wide.parquet")
-    with pytest.raises(rt.DataError, match=r"wide\.parquet has rows of 3 MiB, and the limit is 1 MiB"):
-        rt.Files(tmp_path).read()
 
 
 @pytest.mark.parametrize(
@@ -150,6 +128,56 @@ def test_rows_past_the_limit_are_refused_from_the_footer(tmp_path, monkeypatch):
 def test_a_bad_option_is_refused_by_name(options):
     with pytest.raises(rt.ConfigError, match=rf"Files\.{next(iter(options))} is"):
         rt.Files("anywhere", **options)
+
+
+OPTIONS = {
+    "columns": (["text"], "parquet arrow csv tsv jsonl txt"),
+    "types": ({"text": "large_string"}, "parquet arrow csv tsv jsonl txt"),
+    "encoding": ("latin-1", "csv tsv jsonl txt"),
+    "delimiter": ("|", "csv tsv"),
+    "quote": ("'", "csv tsv"),
+    "decimal": (",", "csv tsv"),
+    "header": (2, "csv tsv"),
+    "names": (["a", "b"], "csv tsv"),
+    "missing": (["é"], "csv tsv jsonl"),
+    "classes": (["dog", "cat"], "png"),
+    "image_size": ((1, 1), "png"),
+}
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.parametrize("extension", ["parquet", "arrow", "csv", "tsv", "jsonl", "txt", "png"])
+def test_each_option_changes_what_is_read_or_is_refused_by_name(tmp_path, extension, option):
+    (file := tmp_path / "cat" / f"rows.{extension}").parent.mkdir()
+    texts = {"csv": "text,x\né,1.250\n'b',2.500\n", "jsonl": '{"text": "é", "x": 1}'}
+    texts["tsv"] = texts["csv"].replace(",", "\t")
+    if extension == "png":
+        Image.new("RGB", (2, 2)).save(file)
+    elif extension in texts:
+        file.write_text(texts[extension], "utf-8")
+    else:
+        WRITERS[extension](FLAT, file)
+    value, formats = OPTIONS[option]
+    if option == "columns" and extension in ("png", "txt"):
+        assert rt.Files(tmp_path, columns=["path" if extension == "png" else "text"]).read().num_columns == 1
+    elif extension in formats.split():
+        assert not rt.Files(tmp_path, **{option: value}).read().equals(rt.Files(tmp_path).read())
+    else:
+        with pytest.raises(rt.ConfigError, match=rf"Files\.{option} is for .*, but the format of"):
+            rt.Files(tmp_path, **{option: value}).read()
+
+
+@pytest.mark.parametrize("extension", ["parquet", "arrow", "csv", "jsonl"])
+def test_columns_and_types_may_name_only_what_is_there(tmp_path, extension):
+    (tmp_path / "year=2024").mkdir()
+    WRITERS[extension](FLAT, tmp_path / "year=2024" / f"rows.{extension}")
+    only_folders = rt.Files(tmp_path, columns=["year"], types={"id": "int32"})
+    assert only_folders.read().to_pydict() == {"year": [2024] * 50}
+    with pytest.raises(rt.DataError, match="names the column 'di', but"):
+        rt.Files(tmp_path, columns=["id"], types={"di": "int32"}).read()
+    if extension != "jsonl":
+        with pytest.raises(rt.ConfigError, match=r"Files\.types has 'json', which is for jsonl"):
+            rt.Files(tmp_path, types={"text": "json"}).read()
 
 
 class Seeing(rt.Task):
@@ -276,26 +304,6 @@ def test_a_data_set_that_cannot_serve_says_why(fit, data, message):
         fit(Mlp, data())
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ('null\n{"a": 1}', "line 1: 'null' is no whole JSON object"),
-        (f'{{"a": 1.5}}\n{{"a": {2**53 + 1}}}', "line 2: 'a' has 9007199254740993"),
-        ('{"a": {"0": 1, "1": 2}}', "line 1: this is one JSON document"),
-    ],
-)
-def test_json_that_would_be_misread_is_refused(tmp_path, content, message):
-    (tmp_path / "rows.json").write_text(content)
-    with pytest.raises(rt.DataError, match=message):
-        rt.Files(tmp_path).read()
-
-
-def test_json_files_may_lack_each_others_keys_and_hold_lists_of_nulls(tmp_path):
-    (tmp_path / "a.jsonl").write_text('{"a": [null, null]}\n{"a": []}')
-    (tmp_path / "b.jsonl").write_text(' {"b": 1}')
-    assert rt.Files(tmp_path).read().to_pydict() == {"a": [[None, None], [], None], "b": [None, None, 1]}
-
-
 def test_an_arrow_stream_that_ends_between_batches_is_refused(tmp_path):
     WRITERS["arrows"](FLAT, file := tmp_path / "rows.arrows")
     file.write_bytes(file.read_bytes()[:-8])
@@ -320,17 +328,3 @@ def test_ray_datas_tensors_keep_their_shape_in_a_process_that_has_not_imported_i
     pq.write_table(pa.table({"x": ArrowTensorArray.from_numpy(np.zeros((4, 2, 3)))}), tmp_path / "x.parquet")
     code = "import sys, raytrainer as rt; assert rt.Files(sys.argv[1]).read()['x'].type.shape == (2, 3)"
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
-
-
-def test_items_may_nest_arrays_in_dicts_and_lists(fit, tmp_path):
-    seen = []
-
-    class Noting(Mlp):
-        def compute_loss(self, batch):
-            seen.append(batch)
-            return self.net[0].bias.sum()
-
-    fit(Noting, [[[torch.ones(2, 2)] * 2, {"boxes": torch.ones(n, 4)}, tmp_path] for n in range(3)], steps=1)
-    assert seen[0]["item_0"].shape == (3, 2, 2, 2)
-    assert [len(target["boxes"]) for target in seen[0]["item_1"]] == [0, 1, 2]
-    assert seen[0]["item_2"] == [str(tmp_path)] * 3

@@ -1,20 +1,31 @@
 """Arrow columns as the NumPy arrays that `collate` is given, and back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raytrainer._data.extension_types import JSON, NESTED
+
 _EXACT_IN_FLOAT64 = 2**53
+_MAX_DIMENSIONS = 8  # each level of ragged lists doubles the work, so deeper ones stay lists
+_NO_ARROW_TYPE = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 
 def to_numpy(column: pa.Array) -> np.ndarray:
     """A writable array. Lists of numbers stack where all have one shape, and else stay a row each."""
     kind = column.type
+    if kind == NESTED:
+        return _items_to_numpy(NESTED.values(column))
+    if kind == JSON:
+        return _objects(JSON.values(column))
     if isinstance(column, pa.FixedShapeTensorArray) and not column.null_count:
         return np.array(column.to_numpy_ndarray())
+    if _holds_tensors(kind):
+        return _objects(_with_tensors(column))
     if pa.types.is_dictionary(kind):
         return to_numpy(column.dictionary_decode())
     if is_list(kind) and _holds_numbers(kind):
@@ -37,6 +48,8 @@ def as_dense(column: pa.Array) -> np.ndarray | None:
         return None if values is None else values.reshape(len(column), *shape)
     if not is_list(kind):
         return column.to_numpy() if _is_uncopied(kind) else None
+    if not _holds_numbers(kind):
+        return None
     lengths = pc.min_max(pc.list_value_length(column)).as_py()
     values = as_dense(column.flatten()) if lengths["min"] == lengths["max"] else None
     return None if values is None else values.reshape(len(column), lengths["min"], *values.shape[1:])
@@ -47,6 +60,8 @@ def to_arrow(rows: np.ndarray | Sequence[Any]) -> pa.Array:
     if isinstance(rows, np.ndarray) and rows.ndim > 1:
         count, length = rows.shape[:2]
         return _as_lists(to_arrow(rows.reshape(count * length, *rows.shape[2:])), [length] * count)
+    if not isinstance(rows, np.ndarray):
+        rows = [row[()] if isinstance(row, np.ndarray) and not row.ndim else row for row in rows]
     if len(rows) and all(isinstance(row, np.ndarray) and row.ndim > 1 for row in rows):
         return _as_lists(pa.concat_arrays([to_arrow(row) for row in rows]), [len(row) for row in rows])
     if len(rows) and all(isinstance(row, dict) and row and row.keys() == rows[0].keys() for row in rows):
@@ -56,6 +71,24 @@ def to_arrow(rows: np.ndarray | Sequence[Any]) -> pa.Array:
     if all(isinstance(row, list) for row in rows) and any(row and _is_compound(row[0]) for row in rows):
         return _as_lists(to_arrow([item for row in rows for item in row]), [len(row) for row in rows])
     return pa.array(rows)
+
+
+def in_arrow_types(column: pa.Array) -> pa.Array:
+    """A data set's items as Arrow's own lists and structs, where those can hold them."""
+    if column.type == NESTED:
+        with suppress(*_NO_ARROW_TYPE):
+            return to_arrow(NESTED.values(column))
+    return column
+
+
+def leaves(column: pa.Array) -> Iterator[pa.Array]:
+    """The flat arrays inside a column."""
+    if isinstance(column, pa.ExtensionArray):
+        yield from leaves(column.storage)
+    elif pa.types.is_struct(column.type):
+        yield from (leaf for child in column.flatten() for leaf in leaves(child))
+    else:
+        yield from leaves(column.values) if hasattr(column, "values") else [column]
 
 
 def join(pieces: Sequence[pa.Array]) -> np.ndarray:
@@ -89,9 +122,9 @@ def _as_lists(items: pa.Array, lengths: Sequence[int]) -> pa.Array:
     return pa.ListArray.from_arrays(pa.array(np.cumsum([0, *lengths]), pa.int32()), items)
 
 
-def _holds_numbers(kind: pa.DataType) -> bool:
+def _holds_numbers(kind: pa.DataType, dimensions: int = 0) -> bool:
     if is_list(kind):
-        return _holds_numbers(kind.value_type)
+        return dimensions < _MAX_DIMENSIONS and _holds_numbers(kind.value_type, dimensions + 1)
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
 
 
@@ -109,10 +142,64 @@ def _nested_to_numpy(column: pa.Array) -> np.ndarray:
         lengths = np.diff(column.offsets.to_numpy())
     if not column.null_count and len(column) and (lengths == lengths[0]).all():
         return values.reshape(len(column), lengths[0], *values.shape[1:])
+    if not len(column) and pa.types.is_fixed_size_list(column.type):  # such as no boxes of four numbers
+        return values.reshape(0, column.type.list_size, *values.shape[1:])
     rows = np.split(values, np.cumsum(lengths)[:-1])
     return _objects(
         [row if valid else None for row, valid in zip(rows, column.is_valid().to_pylist(), strict=False)]
     )
+
+
+def _holds_tensors(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind):
+        return any(_holds_tensors(field.type) for field in kind)
+    return _holds_tensors(kind.value_type) if is_list(kind) else isinstance(kind, pa.FixedShapeTensorType)
+
+
+def _with_tensors(column: pa.Array) -> list[Any]:
+    """As `to_pylist`, which would turn each tensor into a flat list."""
+    if not _holds_tensors(column.type):
+        return column.to_pylist()
+    if pa.types.is_struct(column.type):
+        names, children = [field.name for field in column.type], map(_with_tensors, column.flatten())
+        rows = [dict(zip(names, row, strict=True)) for row in zip(*children, strict=True)]
+        return [
+            row if valid else None for row, valid in zip(rows, column.is_valid().to_pylist(), strict=True)
+        ]
+    if is_list(column.type):
+        return [_with_tensors(row.values) if row.is_valid else None for row in column]
+    return [np.array(row.to_numpy()) if row.is_valid else None for row in column]
+
+
+def _items_to_numpy(rows: list[Any]) -> np.ndarray:
+    """Lists of plain values become what they would in a table. Arrays keep their types and shapes."""
+    has_lists = any(isinstance(row, list) for row in rows)
+    flat = (row for row in rows if not (has_lists and isinstance(row, np.ndarray) and row.ndim == 1))
+    if not any(map(_holds_arrays_or_dicts, flat)):
+        with suppress(*_NO_ARROW_TYPE):
+            return to_numpy(to_arrow(rows))
+    stacked = _stacked(rows)
+    if isinstance(stacked, np.ndarray):
+        return stacked
+    return _objects([row.copy() if isinstance(row, np.ndarray) else row for row in stacked])  # to be writable
+
+
+def _holds_arrays_or_dicts(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_holds_arrays_or_dicts, value))
+    return isinstance(value, np.ndarray | dict)
+
+
+def _stacked(value: Any) -> Any:
+    """Lists of arrays become one array, as far out as their shapes agree."""
+    if not isinstance(value, list) or not value:
+        return value
+    items = list(map(_stacked, value))
+    if all(isinstance(item, np.ndarray) for item in items):
+        alike = {(item.shape, item.dtype.kind in "biufc" or item.dtype.kind) for item in items}
+        if len(alike) == 1:
+            return np.stack(items)
+    return items
 
 
 def _objects(rows: Sequence[Any]) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What the driver knows of a data set: handles to blocks of rows, never the rows themselves."""
 
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -50,6 +50,8 @@ class View:
     """The number of the first block's first row. A stream has let the earlier ones go."""
     passing: bool = False
     """Whether its blocks are read in turn, and then never again."""
+    types: Mapping[str, str] = field(default_factory=dict)
+    """The training data's types by column, if these are other data's rows."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,7 @@ class IndexedFeed:
     def __init__(self, blocks: Iterable[Block], plan: Plan, shape: Shape, passing: bool = False) -> None:
         self.blocks = tuple(block for block in blocks if block.rows)
         self.rows, self.window = shape.rows, shape.window
+        self.types: Mapping[str, str] = {}
         self._plan, self._shape, self._passing = plan, shape, passing
 
     def view(self, epoch: int, position: int, idle: Callable[[], None]) -> View:
@@ -106,7 +109,7 @@ class IndexedFeed:
         )
 
     def head(self, idle: Callable[[], None] | None = None) -> View:
-        return View(Order(self.rows), self.blocks, self.rows, passing=self._passing)
+        return View(Order(self.rows), self.blocks, self.rows, passing=self._passing, types=self.types)
 
     def fingerprint(self, idle: Callable[[], None] | None = None) -> dict[str, Any]:
         return self._shape.fingerprint

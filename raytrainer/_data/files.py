@@ -1,30 +1,32 @@
 """Files of one format as one data set: one schema, numbered rows, and the columns in their folders' names."""
 
 import logging
-import re
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
-from urllib.parse import unquote
 
 import pyarrow as pa
 import xxhash
 
 from raytrainer._data.catalog import Catalog
+from raytrainer._data.extension_types import JSON
+from raytrainer._data.file_schema import common_schema, like_training, partition_values, precedent_of
+from raytrainer._data.formats.arrow import ArrowFile
 from raytrainer._data.formats.base import DataFile
-from raytrainer._data.formats.columnar import ArrowFile, ParquetFile
 from raytrainer._data.formats.delimited import CsvFile
 from raytrainer._data.formats.jsonl import JsonLinesFile
+from raytrainer._data.formats.parquet import ParquetFile
 from raytrainer._data.formats.text import LinesFile, TextFile
 from raytrainer._data.listing import Entry, reading
 from raytrainer._data.options import Options
 from raytrainer._data.order import LANES
 from raytrainer._data.precedent import Precedent
+from raytrainer._data.value_types import JSON_VALUES, TEXT
 from raytrainer._errors import DataError
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,7 @@ _SMALL_BYTES = _ALL_CURSORS_BYTES = 1 << 30
 _CUT_BYTES = 1 << 26
 _MOST_LANES_WITHOUT_SEEKING = 8
 _MOST_FILES_NAMED = 1000
+_BLANK_ROWS = 1 << 16
 _THREADS = 16
 _RETRY_DELAYS = (0.5, 2.0, 8.0)
 
@@ -65,14 +68,25 @@ class Listed:
     precedent: Precedent = field(default_factory=Precedent)
 
     def survey(self, mapper: Mapper = map_on_threads) -> "FileCatalog":
-        files = mapper(partial(_survey, self.reader, self.options), self.entries)
+        files = mapper(partial(_survey, self.reader, self._inherited()), self.entries)
         if guessed := [file for file in files if isinstance(file, TextFile) and file.text.guessed]:
             log.warning(
                 "Reading %s as Windows-1252, since it isn't UTF-8. rt.Files(encoding=...) states another.",
                 guessed[0].entry,
             )
-        settled = self.reader.settle([file for file in files if file.rows], self.options, self.precedent)
-        return FileCatalog(settled, self.options)
+        settled = self.reader.settle([file for file in files if file.rows], self._inherited(), self.precedent)
+        return FileCatalog(settled, self.options, self.precedent)
+
+    def _inherited(self) -> Options:
+        """The options, with the training data's where these state none."""
+        training, own = self.precedent, self.options
+        as_written = {name: JSON for name, kind in training.types.items() if kind == JSON_VALUES}
+        as_text = {name: pa.string() for name in training.stated if training.types.get(name) == TEXT}
+        return replace(
+            own,
+            types={**as_written, **as_text, **own.types} if self.reader is JsonLinesFile else own.types,
+            missing=training.missing if own.missing is None else own.missing,
+        )
 
 
 def _survey(reader: type[DataFile], options: Options, entry: Entry) -> DataFile:
@@ -81,15 +95,20 @@ def _survey(reader: type[DataFile], options: Options, entry: Entry) -> DataFile:
 
 
 class FileCatalog(Catalog):
-    def __init__(self, files: Sequence[DataFile], options: Options) -> None:
-        self._files, self._partitions = files, _partitions(files, options.types)
+    def __init__(self, files: Sequence[DataFile], options: Options, training: Precedent) -> None:
+        texts = [name for name, kind in training.types.items() if kind == TEXT]
+        self._files, self._options = files, options
+        self._partitions = partition_values(files, {*options.types, *texts})
         self._starts = list(accumulate((file.rows for file in files), initial=0))
-        self.schema = _common_schema(files, self._partitions, options)
+        self.schema = like_training(common_schema(files, self._partitions, options), options, training)
         self.rows, self.size = self._starts[-1], sum(file.size for file in files)
-        self.columns, self.precedent = self.schema.names, files[0].precedent if files else Precedent()
+        self.columns, self.precedent = self.schema.names, precedent_of(files, self.schema, options)
         affordable = _affordable_lanes(files)
         self.lanes = LANES if self.size <= _SMALL_BYTES else affordable
         self.streams_in_lanes = self.lanes <= affordable
+
+    def following(self, training: Precedent) -> "FileCatalog":
+        return FileCatalog(self._files, self._options, training)
 
     def tables(self, start: int) -> Iterator[pa.Table]:
         for index in range(bisect_right(self._starts, start) - 1, len(self._files)):
@@ -97,7 +116,7 @@ class FileCatalog(Catalog):
             skip = max(0, start - self._starts[index])
             left, stored = file.rows - skip, [name for name in self.schema.names if name not in constants]
             with reading(file.entry, file.TITLE):
-                for table in _persistently(file, skip, stored or file.schema.names[:1]):
+                for table in _persistently(file, skip, stored) if stored else _blank_rows(left):
                     if (left := left - table.num_rows) < 0:
                         break
                     yield self._conformed(table, constants, file)
@@ -161,6 +180,12 @@ def _persistently(file: DataFile, skip: int, columns: Sequence[str]) -> Iterator
             time.sleep(delays.pop(0))
 
 
+def _blank_rows(rows: int) -> Iterator[pa.Table]:
+    """For when only the columns in the folders' names are wanted."""
+    for start in range(0, rows, _BLANK_ROWS):
+        yield pa.table({"": pa.nulls(min(_BLANK_ROWS, rows - start))})
+
+
 def _digest(file: DataFile) -> str:
     with reading(file.entry, file.TITLE):
         return file.digest()
@@ -179,72 +204,3 @@ def _affordable_lanes(files: Sequence[DataFile]) -> int:
     if None in costs:
         return min(len(files), _MOST_LANES_WITHOUT_SEEKING)
     return max(1, min(LANES, _ALL_CURSORS_BYTES // max(filter(None, costs), default=1)))
-
-
-def _partitions(files: Sequence[DataFile], types: Mapping[str, Any]) -> list[dict[str, pa.Scalar]]:
-    """Each file's `key=value` folders. A key is a column of integers if all its values are."""
-    found = [
-        {
-            unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
-            for key, value in re.findall(r"([^/=]+)=([^/]*)/", file.entry.relative)
-            if unquote(key) not in file.schema.names
-        }
-        for file in files
-    ]
-    texts = {
-        key for each in found for key, value in each.items() if not re.fullmatch(r"-?\d{1,18}", value or "0")
-    }
-    kinds = {
-        key: pa.string() if key in texts or key in types else pa.int64() for each in found for key in each
-    }
-    return [
-        {
-            key: pa.scalar(value if kinds[key] == pa.string() else value and int(value), kinds[key])
-            for key, value in each.items()
-        }
-        for each in found
-    ]
-
-
-def _common_schema(
-    files: Sequence[DataFile], partitions: Sequence[Mapping[str, pa.Scalar]], options: Options
-) -> pa.Schema:
-    common = pa.schema([])
-    for file, constants in zip(files, partitions, strict=True):
-        schema = _chosen_columns(
-            file, [*file.schema, *(pa.field(k, v.type) for k, v in constants.items())], options
-        )
-        if common.names and set(schema.names) != set(common.names):
-            raise DataError(
-                f"{file.entry} has the columns {schema.names}, but {files[0].entry} has {common.names}. "
-                "Give all files the same columns, or choose some with rt.Files(columns=...)."
-            )
-        try:
-            common = pa.unify_schemas([common, schema], promote_options="permissive")
-        except pa.ArrowException as error:
-            raise DataError(
-                f"{file.entry} clashes with the files before it: {error}. Give each column one type, or state it "
-                "with rt.Files(types=...)."
-            ) from None
-    return common
-
-
-def _chosen_columns(file: DataFile, fields: list[pa.Field], options: Options) -> pa.Schema:
-    names = [each.name for each in fields]
-    if len(set(names)) < len(names):
-        raise DataError(f"{file.entry} has two columns of one name, among {names}. Rename one.")
-    stated = [*(options.columns or ()), *(() if options.columns else options.types)]
-    if lacking := [name for name in stated if name not in names]:
-        held = [*names, *file.unread]
-        raise DataError(f"rt.Files names the column {lacking[0]!r}, but {file.entry} has only these: {held}.")
-    kinds = {each.name: _plain_type(each.type) for each in fields} | dict(options.types)
-    return pa.schema({name: kinds[name] for name in options.columns or names})
-
-
-def _plain_type(kind: pa.DataType) -> pa.DataType:
-    """Dictionaries are only a way to store values, and views can't `take`."""
-    if pa.types.is_dictionary(kind):
-        return _plain_type(kind.value_type)
-    if pa.types.is_string_view(kind):
-        return pa.large_string()
-    return pa.large_binary() if pa.types.is_binary_view(kind) else kind

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from raytrainer._data.columns import is_list, to_numpy
+from raytrainer._data.columns import in_arrow_types, is_list, to_numpy
+from raytrainer._data.extension_types import NESTED
 
 _MEASURED_ROWS = 32
 
@@ -55,6 +56,10 @@ def fingerprint(tables: Iterable[pa.Table]) -> dict[str, Any]:
 
 def _streams(array: pa.Array, path: str) -> Iterable[tuple[str, Any]]:
     """Flatten an array into byte streams that simply continue from one block to the next."""
+    array = in_arrow_types(array)
+    if array.type == NESTED:  # its bytes may differ between equal values
+        yield f"{path}values", b"".join(map(_described, array.to_pylist()))
+        return
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
     if pa.types.is_dictionary(array.type):
@@ -76,6 +81,16 @@ def _streams(array: pa.Array, path: str) -> Iterable[tuple[str, Any]]:
         offsets = np.frombuffer(array.buffers()[1], np.int64)[array.offset : array.offset + len(array) + 1]
         yield f"{path}lengths", np.diff(offsets)
         yield f"{path}values", array.buffers()[2][offsets[0] : offsets[-1]] if offsets[-1] else b""
+
+
+def _described(value: Any) -> bytes:
+    if isinstance(value, dict):
+        return b"{%b}" % _described([list(pair) for pair in value.items()])
+    if isinstance(value, list):
+        return b"[%b]" % b",".join(map(_described, value))
+    if isinstance(value, np.ndarray | np.generic):
+        return f"{value.dtype.str}{value.shape}".encode() + value.tobytes()
+    return repr(value).encode()
 
 
 def _as_binary(array: pa.Array) -> pa.Array:

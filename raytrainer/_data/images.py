@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -14,10 +15,11 @@ from PIL import Image, ImageOps
 from raytrainer._data.catalog import RowCatalog
 from raytrainer._data.columns import to_arrow
 from raytrainer._data.formats.base import MOST_ROW_BYTES
+from raytrainer._data.formats.limits import unpacked_chunks
 from raytrainer._data.listing import Entry
 from raytrainer._data.options import Options
 from raytrainer._data.precedent import Precedent
-from raytrainer._errors import DataError
+from raytrainer._errors import ConfigError, DataError
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,11 @@ _THREADS = 8  # a store's latency needs them, and Pillow decodes without the GIL
 
 class ImageCatalog(RowCatalog):
     def __init__(self, entries: Sequence[Entry], options: Options, classes: Sequence[str] = ()) -> None:
+        if options.image_size and 3 * math.prod(options.image_size) > MOST_ROW_BYTES:
+            raise ConfigError(
+                f"Files.image_size is {options.image_size}, which is past the limit of {MOST_ROW_BYTES >> 20} MiB "
+                "for an image. Choose a smaller one."
+            )
         folders = [entry.relative.partition("/")[0] if "/" in entry.relative else None for entry in entries]
         self._entries, self._options, self._labels = entries, options, None
         classes = list(options.classes or classes or _by_name(set(filter(None, folders))))
@@ -66,13 +73,18 @@ class ImageCatalog(RowCatalog):
         return {"names and sizes of the files": xxhash.xxh3_64_hexdigest(listing.encode(errors="replace"))}
 
     def following(self, precedent: Precedent) -> "ImageCatalog":
-        return ImageCatalog(self._entries, self._options, precedent.classes)
+        named = precedent.class_names
+        classes = next(iter(named.values())) if len(named) == 1 else named.get("label", ())
+        own = self.precedent.classes
+        # Checkpoints that predate `labels` know these images by their own classes, so those stay where they can.
+        if precedent.labels and list(classes[: len(own)]) == own:
+            return self
+        return ImageCatalog(self._entries, self._options, classes)
 
     def _decode(self, entry: Entry) -> np.ndarray:
         """Upright, as height x width x RGB bytes."""
         try:
-            with entry.open_plain() as source:
-                content = source.read(MOST_ROW_BYTES)
+            content = _read(entry)
             image: Image.Image = Image.open(io.BytesIO(content))
             if 3 * image.width * image.height > MOST_ROW_BYTES:
                 raise ValueError(
@@ -90,6 +102,15 @@ class ImageCatalog(RowCatalog):
         except (Image.DecompressionBombError, OSError, SyntaxError, ValueError) as error:
             cause = "it is no image" if isinstance(error, Image.UnidentifiedImageError) else error
             raise DataError(f"Can't read {entry}: {cause}. Replace the file, or remove it.") from None
+
+
+def _read(entry: Entry) -> bytes:
+    chunks, size = [], 0
+    for chunk in unpacked_chunks(entry):
+        if max(entry.size, size := size + len(chunk)) > MOST_ROW_BYTES:
+            raise ValueError(f"it is larger than the limit of {MOST_ROW_BYTES >> 20} MiB")
+        chunks.append(chunk)
+    return b"".join(chunks)
 
 
 def _by_name(folders: set[str]) -> list[str]:

@@ -3,15 +3,21 @@
 import os
 import sys
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from raytrainer._data.catalog import RowCatalog
-from raytrainer._data.columns import to_arrow
+from raytrainer._data.extension_types import NESTED
+from raytrainer._data.labels import names_in_dataset
+from raytrainer._data.precedent import Precedent
 from raytrainer._errors import DataError, users_traceback
 from raytrainer._seeds import derive_seed, seed_generators
+
+_USE_PLAIN_VALUES = "Use dense tensors, arrays, images, numbers or text, or lists and dicts of them."
+_PLAIN_TYPES = {bool, int, float, str, bytes, type(None)}
 
 
 class ItemCatalog(RowCatalog):
@@ -21,6 +27,7 @@ class ItemCatalog(RowCatalog):
 
     def __init__(self, dataset: Any) -> None:
         self._dataset, self.rows = dataset, len(dataset)
+        self.precedent = Precedent(labels=names_in_dataset(dataset))
         self._dtype = sys.modules["torch"].get_default_dtype() if "torch" in sys.modules else None
 
     def take(self, rows: np.ndarray, seed: int = 0, epoch: int = 0) -> pa.Table:
@@ -46,7 +53,13 @@ class ItemCatalog(RowCatalog):
         elif isinstance(item, tuple) or (isinstance(item, list) and not all(map(np.isscalar, item))):
             item = {f"item_{index}": value for index, value in enumerate(item)}
         named = item if isinstance(item, Mapping) else {"item": item}
-        return {str(name): _plain(value) for name, value in named.items()}
+        try:
+            values = {str(name): _plain(value) for name, value in named.items()}
+        except (RecursionError, TypeError) as error:
+            raise DataError(
+                f"Item {row} of the data set can't be read: {error}. {_USE_PLAIN_VALUES}"
+            ) from None
+        return {name: value[()] if isinstance(value, np.ndarray) else value for name, value in values.items()}
 
 
 class ArrowRowsCatalog(RowCatalog):
@@ -56,6 +69,8 @@ class ArrowRowsCatalog(RowCatalog):
         shown = dataset.format
         self.columns = dataset.column_names if shown["output_all_columns"] else list(shown["columns"])
         self._dataset, self.rows = dataset.with_format("arrow", columns=self.columns), len(dataset)
+        labels = names_in_dataset(dataset)
+        self.precedent = Precedent(labels={name: labels[name] for name in labels if name in self.columns})
         self.size = dataset.data.nbytes * self.rows // max(1, dataset.data.num_rows)
 
     @staticmethod
@@ -74,26 +89,42 @@ def _stored(column: pa.Array) -> pa.Array:
 
 
 def _plain(value: Any) -> Any:
+    """Python's own types and NumPy arrays, which need none of the user's classes to be read."""
+    if type(value) in _PLAIN_TYPES or isinstance(value, np.generic):
+        return value
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return (
-            value if value and isinstance(value[0], int | float | str) else [_plain(item) for item in value]
-        )
+    if isinstance(value, list | tuple | set):
+        return list(value) if set(map(type, value)) <= _PLAIN_TYPES else [_plain(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if hasattr(value, "detach"):
         value = (value.float() if "bfloat" in str(value.dtype) else value).numpy(force=True)
-    if isinstance(value, np.ndarray) or (hasattr(value, "__array_interface__") and not np.isscalar(value)):
-        return np.array(value)[()]  # a copy: the data set may reuse its memory
-    return value
+    if hasattr(value, "__array_interface__"):
+        array = np.array(value)  # a copy: the data set may reuse its memory
+        return _plain(array.tolist()) if array.dtype.kind in "OSU" else array
+    if isinstance(value, str):  # a subclass, such as an enum
+        return str.__str__(value)
+    return next((kind(value) for kind in (int, float) if isinstance(value, kind)), value)
 
 
 def _column(name: str, values: list[Any]) -> pa.Array:
     try:
-        return to_arrow(values)
+        if any(isinstance(value, np.ndarray | dict | list) for value in values):
+            return NESTED.array(_as_arrays(values) or values)
+        return pa.array(values)
     except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
         raise DataError(
-            f"{name!r} of the data set's items can't become a column: {error}. Use tensors, arrays, images, "
-            "numbers or text, of one type in all items."
+            f"{name!r} of the data set's items can't become a column: {error}. {_USE_PLAIN_VALUES} Give a number "
+            "or a text one type in all items."
         ) from None
+
+
+def _as_arrays(values: list[Any]) -> list[np.ndarray] | None:
+    """Flat lists of numbers, such as tokens, as arrays of one type. Workers decode those much faster."""
+    if not all(isinstance(value, list) for value in values):
+        return None
+    kinds = set(map(type, chain.from_iterable(values)))
+    if not kinds or not kinds <= {int, float}:
+        return None
+    return [np.array(value, np.float64 if float in kinds else np.int64) for value in values]

@@ -15,6 +15,7 @@ import pyarrow as pa
 from raytrainer._data.feed import Block, View
 from raytrainer._data.gather import Loaded, gather
 from raytrainer._data.threads import on_a_spare_thread
+from raytrainer._data.value_types import converted
 
 Columns = dict[str, np.ndarray]
 
@@ -95,7 +96,7 @@ class Loader:
             homes = np.unique(np.searchsorted(starts, rows, side="right") - 1)
             blocks = {starts[home]: self._load(view.blocks[home], view) for home in homes}
             gathered = gather(blocks, rows, list(map(len, group)))
-            yield gathered
+            yield [converted(each, view.types) for each in gathered] if view.types else gathered
             size = sum(map(_approximate_bytes, gathered[0].values()))
             count = max(1, min(2 * count, _MOST_PER_GATHER, _GATHER_BYTES // max(1, size)))
 

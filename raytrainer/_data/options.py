@@ -6,12 +6,22 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from raytrainer._checks import Checks, is_whole
+from raytrainer._errors import ConfigError
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 Format = Literal["parquet", "arrow", "csv", "tsv", "jsonl", "text", "images"]
 Path = str | os.PathLike[str]
+
+_DELIMITED = ("csv", "tsv")
+_FORMATS_OF_OPTIONS = {
+    "types": ("parquet", "arrow", *_DELIMITED, "jsonl", "text"),
+    "encoding": (*_DELIMITED, "jsonl", "text"),
+    **dict.fromkeys(("delimiter", "quote", "decimal", "header", "names"), _DELIMITED),
+    "missing": (*_DELIMITED, "jsonl"),
+    **dict.fromkeys(("classes", "image_size"), ("images",)),
+}
 
 
 @dataclass(frozen=True)
@@ -24,7 +34,7 @@ class Options:
     columns: Sequence[str] | None = None
     """The columns to read. Unset: all."""
     types: "Mapping[str, str | pa.DataType]" = field(default_factory=dict)
-    """Arrow types by column, such as {"zip": "string"}."""
+    """Arrow types by column, such as {"zip": "string"}. In JSON, "json" gives the values as they are written."""
     encoding: str | None = None
     """Of text. Unset: UTF-8, UTF-16 or Windows-1252, as the bytes show."""
     delimiter: str | None = None
@@ -38,7 +48,7 @@ class Options:
     names: Sequence[str] | None = None
     """The column names of a CSV that has none, or in place of those on the line `header`."""
     missing: Sequence[str] | None = None
-    """What stands for a missing value in a CSV, besides an empty cell."""
+    """What stands for a missing value in CSV or JSON, besides an empty cell or null."""
     classes: Sequence[str] | None = None
     """The image folders in the order of their labels. Unset: by name."""
     image_size: tuple[int, int] | None = None
@@ -71,6 +81,20 @@ class Options:
         check.mapping("types")
         check.store("types", {name: _arrow_type(check, kind) for name, kind in self.types.items()})
 
+    def check_applies(self, format: Format) -> None:
+        """Refuses an option that these files would ignore."""
+        for name, formats in _FORMATS_OF_OPTIONS.items():
+            if format not in formats and getattr(self, name) not in (None, {}):
+                raise ConfigError(
+                    f"Files.{name} is for {', '.join(formats)}, but the format of {self.listed_paths[0]} is {format}. "
+                    "Leave it out, or state the right rt.Files(format=...)."
+                )
+        if format != "jsonl" and _json_type() in self.types.values():
+            raise ConfigError(
+                f"Files.types has 'json', which is for jsonl, but the format of {self.listed_paths[0]} is {format}. "
+                "Read the column as text, and parse it in collate."
+            )
+
     @property
     def listed_paths(self) -> list[str]:
         return [str(path) for path in (self.paths if isinstance(self.paths, list | tuple) else [self.paths])]
@@ -89,10 +113,18 @@ def _is_mark(value: Any) -> bool:
     return isinstance(value, str) and len(value) == 1 and value not in "\r\n"
 
 
+def _json_type() -> "pa.DataType":
+    from raytrainer._data.extension_types import JSON
+
+    return JSON
+
+
 def _arrow_type(check: Checks, kind: Any) -> "pa.DataType":
     import pyarrow as pa
 
+    if isinstance(kind, pa.DataType):
+        return kind
     try:
-        return kind if isinstance(kind, pa.DataType) else pa.type_for_alias(kind)
+        return _json_type() if kind == "json" else pa.type_for_alias(kind)
     except (AttributeError, TypeError, ValueError):
-        check.refuse("types", "Arrow types or their names, such as 'string', 'int64' or 'float32'")
+        check.refuse("types", "Arrow types or their names, such as 'string', 'int64', 'float32' or 'json'")

@@ -10,13 +10,17 @@ import pyarrow as pa
 
 from raytrainer._data.catalog import Catalog, RowCatalog
 from raytrainer._data.order import Order
+from raytrainer._errors import DataError
 
 _BLOCK_BYTES = 1 << 25
 _THREADS = 8
 
 
 def joined(tables: list[pa.Table]) -> pa.Table:
-    return pa.concat_tables(tables, promote_options="permissive").combine_chunks()
+    try:
+        return pa.concat_tables(tables, promote_options="permissive").combine_chunks()
+    except pa.ArrowTypeError as error:
+        raise DataError(f"A column changes its type from row to row: {error}. Give it one type.") from None
 
 
 class Cursor:

@@ -1,6 +1,7 @@
 """Looks at data to learn its `Shape`. That reads rows, so on a cluster it runs in a task."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -9,6 +10,8 @@ from raytrainer._data.catalog import Catalog, RowCatalog
 from raytrainer._data.feed import Block, Shape
 from raytrainer._data.fingerprint import fingerprint, leading, row_bytes
 from raytrainer._data.order import LANES, window_for
+from raytrainer._data.precedent import Precedent
+from raytrainer._data.value_types import noting_types
 from raytrainer._settings import Plan
 
 _HASHED_WHOLE_BYTES = 1 << 27
@@ -24,7 +27,7 @@ def tables_of(blocks: Sequence[Block], skip: int = 0) -> Iterator[pa.Table]:
 
 def shape_of_blocks(blocks: Sequence[Block], plan: Plan) -> Shape:
     rows, window = sum(block.rows for block in blocks), window_for(plan, row_bytes(tables_of(blocks)))
-    return Shape(rows, window, LANES, _counted(rows, fingerprint(tables_of(blocks))))
+    return Shape(rows, window, LANES, _counted(rows, _described(tables_of(blocks))))
 
 
 def shape_of_catalog(catalog: Catalog, plan: Plan) -> tuple[Shape, int]:
@@ -32,25 +35,27 @@ def shape_of_catalog(catalog: Catalog, plan: Plan) -> tuple[Shape, int]:
     width = row_bytes(catalog.tables(0))
     size, any_row = max(catalog.size, width * catalog.rows), isinstance(catalog, RowCatalog)
     if size <= _HASHED_WHOLE_BYTES and not any_row:
-        known_by, read = fingerprint(catalog.tables(0)), "once"
+        known_by, read = _described(catalog.tables(0), replace(catalog.precedent, types={})), "once"
     else:
-        head = fingerprint(leading(catalog.tables(0), _LEADING_ROWS))
+        head = _described(leading(catalog.tables(0), _LEADING_ROWS), catalog.precedent)
         known_by = {
             key.replace("values", "leading values", 1): head[key] for key in head
         } | catalog.identity()
         read = "row by row" if any_row else f"in {catalog.lanes} lanes"
     window = catalog.rows if any_row else window_for(plan, width)
-    return Shape(
-        catalog.rows,
-        window,
-        catalog.lanes,
-        _counted(catalog.rows, known_by | catalog.precedent.facts(), read),
-    ), size
+    return Shape(catalog.rows, window, catalog.lanes, _counted(catalog.rows, known_by, read)), size
 
 
 def describe_stretch(blocks: Sequence[Block], skip: int, rows: int) -> tuple[dict[str, Any], int]:
     """The fingerprint of some rows of a stream, and how wide they are."""
-    return fingerprint(leading(tables_of(blocks, skip), rows)), row_bytes(tables_of(blocks, skip))
+    return _described(leading(tables_of(blocks, skip), rows)), row_bytes(tables_of(blocks, skip))
+
+
+def _described(tables: Iterable[pa.Table], precedent: Precedent | None = None) -> dict[str, Any]:
+    """The rows' fingerprint, with what other splits need in order to be read alike."""
+    precedent, types = precedent or Precedent(), dict[str, str]()
+    known_by = fingerprint(noting_types(tables, types))
+    return known_by | replace(precedent, types={**precedent.types, **types}).facts()
 
 
 def _counted(rows: int, known_by: dict[str, Any], read: str = "once") -> dict[str, Any]:

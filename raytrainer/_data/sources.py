@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -15,7 +15,6 @@ from raytrainer._data.images import ImageCatalog
 from raytrainer._data.indexed import ArrowRowsCatalog, ItemCatalog
 from raytrainer._data.listing import list_files
 from raytrainer._data.options import Options
-from raytrainer._data.precedent import Precedent
 from raytrainer._data.reader import blocks_of
 from raytrainer._errors import DataError
 from raytrainer._settings import Plan
@@ -58,14 +57,6 @@ def columns_of(source: Source) -> Sequence[str] | None:
     return source.columns if isinstance(source, Catalog) else None
 
 
-def read_like(source: Source, fingerprint: Mapping[str, Any]) -> Source:
-    """With the labels and types of the training data that has this fingerprint."""
-    precedent = Precedent.of(fingerprint)
-    if isinstance(source, Listed):
-        return replace(source, precedent=precedent)
-    return source.following(precedent) if isinstance(source, ImageCatalog) else source
-
-
 def read_whole(options: Options) -> pa.Table:
     source = _open_files(options, "given")
     catalog = source.survey() if isinstance(source, Listed) else source
@@ -78,6 +69,8 @@ def _open_files(options: Options, label: str) -> Listed | Catalog:
     if "" in options.listed_paths:
         raise DataError(f"The path of the {label} data is empty. Name a file, a folder or a pattern.")
     kind, entries = list_files(options)
+    if entries:
+        options.check_applies(kind)
     if kind == "images":
         return ImageCatalog(entries, options)
     listed = Listed(READERS[kind], entries, options)

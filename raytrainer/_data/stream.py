@@ -11,6 +11,7 @@ import xxhash
 
 from raytrainer._data.feed import Block, View, check_not_empty, last_position
 from raytrainer._data.order import Order, window_for
+from raytrainer._data.precedent import without_notes
 from raytrainer._settings import Plan
 
 _LEADING_ROWS = 256  # a stream is known by its columns and this many rows
@@ -128,12 +129,13 @@ class StreamedFeed:
             blocks, first_row = list(self._current.blocks), self._current.first_row
         start = max(0, position - _WITNESS_ROWS)
         found, _ = self._describe(blocks, start - first_row, position - start, idle)
-        return xxhash.xxh3_64_hexdigest(json.dumps(found).encode())
+        return xxhash.xxh3_64_hexdigest(json.dumps(without_notes(found)).encode())
 
     def begins_alike(self, idle: Callable[[], None]) -> bool:
         assert self._current, "there has been no view"
         blocks = self._current.leading(max(_LEADING_ROWS, self._plan.batch_size), idle)
-        return self._describe(blocks, 0, _LEADING_ROWS, idle)[0] == self._known_by
+        found, _ = self._describe(blocks, 0, _LEADING_ROWS, idle)
+        return without_notes(found) == without_notes(self._known_by)
 
     def view(self, epoch: int, position: int, idle: Callable[[], None]) -> View:
         self.head(idle)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from raytrainer._data.precedent import without_notes
 from raytrainer._driver.repeats import SEED_IT
 from raytrainer._errors import ConfigError
 from raytrainer._secrets import redact_param
@@ -81,9 +82,8 @@ def _difference(key: str, before: Facts, now: Facts) -> str | None:
         return f"is new: {_shown(now[key])}" if key in now else f"is gone: {_shown(before[key])}"
     old, new = before[key], now[key]
     if isinstance(old, dict) and isinstance(new, dict):
-        parts = [
-            f"{k} was {_shown(old[k])}, is now {_shown(new[k])}" for k in old if old[k] != new.get(k, old[k])
-        ]
+        changed = [k for k in without_notes(old) if old[k] != new.get(k, old[k])]
+        parts = [f"{k} was {_shown(old[k])}, is now {_shown(new[k])}" for k in changed]
         more = [f"and {len(parts) - _MOST_SHOWN} more"] * (len(parts) > _MOST_SHOWN)
         return "; ".join(parts[:_MOST_SHOWN] + more)
     if old == new or (key in LIMITS and _is_no_shorter(new, old)):

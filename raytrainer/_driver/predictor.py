@@ -6,7 +6,9 @@ import pyarrow as pa
 import torch
 
 from raytrainer._checkpoint.trained import Trained
-from raytrainer._data.columns import to_arrow, to_numpy
+from raytrainer._data.columns import in_arrow_types, to_arrow, to_numpy
+from raytrainer._data.precedent import Precedent
+from raytrainer._data.value_types import check_types, converted, types_of
 from raytrainer._driver.blame import blaming, missing_column_hint
 from raytrainer._driver.scoring import trained_task
 from raytrainer._engine.clock import Stopwatch
@@ -35,10 +37,12 @@ class Predictor:
             task = trained_task(make_task, trained, plan, device)
         self._replica = Replica(task, plan, device, Group(), Stopwatch())
         self._size, self._kept = plan.batch_size, list(kept)
+        self._types = Precedent.of(trained.data).types
 
     def __call__(self, table: pa.Table, first_row: int = 0) -> pa.Table:
         """`first_row` places the table in its data set, which seeds its micro-batches."""
         check_kept(self._kept, table.column_names)
+        check_types(types_of(table), self._types, "prediction")
         parts = [
             self._predict(table.slice(start, self._size), (first_row + start) // self._size)
             for start in range(0, table.num_rows, self._size)
@@ -50,10 +54,10 @@ class Predictor:
 
     def _predict(self, rows: pa.Table, index: int) -> pa.Table:
         names = rows.column_names
-        columns = {name: to_numpy(rows[name].combine_chunks()) for name in names}
+        columns = converted({name: to_numpy(rows[name].combine_chunks()) for name in names}, self._types)
         with blaming(lambda: "The task, predicting,", lambda error: missing_column_hint(error, names)):
             outputs = self._replica.predict(index, rows.num_rows, columns)
-        table = {name: rows[name] for name in self._kept}
+        table = {name: in_arrow_types(rows[name].combine_chunks()) for name in self._kept}
         for name, values in outputs.items():
             if name in table:
                 raise TaskError(

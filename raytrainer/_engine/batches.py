@@ -34,6 +34,8 @@ def default_collate(columns: dict[str, np.ndarray]) -> dict[str, Any]:
 
 
 def _collate_column(name: str, column: Any) -> Any:
+    if isinstance(column, dict | list):
+        return _with_tensors(column)
     if not isinstance(column, np.ndarray):
         return column
     if column.dtype.kind in "OUS":
@@ -43,8 +45,21 @@ def _collate_column(name: str, column: Any) -> Any:
     dtype = torch.get_default_dtype() if column.dtype.kind == "f" else None
     if dtype and _rounds_whole_numbers(column, dtype):
         _warn_of_rounding(name, dtype)
+    return _as_tensor(column, dtype)
+
+
+def _with_tensors(value: Any) -> Any:
+    """Arrays inside a row's dicts and lists become tensors of their own types."""
+    if isinstance(value, dict):
+        return {key: _with_tensors(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_tensors, value))
+    return _as_tensor(value) if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" else value
+
+
+def _as_tensor(array: np.ndarray, dtype: torch.dtype | None = None) -> torch.Tensor:
     # A copy, not a view: kernels may round differently where memory is aligned differently.
-    return torch.from_numpy(column).to(dtype=dtype, copy=True, memory_format=torch.contiguous_format)
+    return torch.from_numpy(array).to(dtype=dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def _rounds_whole_numbers(column: np.ndarray, dtype: torch.dtype) -> bool:

@@ -55,6 +55,11 @@ class DataFile:
         """The columns that its schema leaves out because they weren't asked for."""
         return ()
 
+    @property
+    def empty_columns(self) -> Sequence[str]:
+        """The columns that are known to have no value, so that their type means nothing."""
+        return ()
+
     def tables(self, skip: int, columns: Sequence[str]) -> Iterator[pa.Table]:
         """The rows from number `skip` on, with at least these columns."""
         raise NotImplementedError

@@ -1,5 +1,6 @@
 """What the cells of a CSV column mean. A column's type follows from all its cells, in all the files."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -49,6 +50,7 @@ _LOOKS = {
     "amount": rf"{_SIGN}{_CURRENCY} ?{_SIGN}{_DIGITS}|{_SIGN}{_DIGITS}([%-]|{_CURRENCY})|\({_CURRENCY}?{_DIGITS}\)",
 }
 NO_NUMBERS = ("gap", "flag", "amount", "text")
+_MAY_BE_A_NUMBER = re.compile(r"[\W\deinfty]*", re.IGNORECASE)
 _IMPLIED_MARKS = {"fraction .": ".", "grouped ,": ".", "fraction ,": ",", "grouped .": ","}
 
 
@@ -113,6 +115,8 @@ def _without(dropped: pa.Array, cells: pa.Array, lines: np.ndarray) -> tuple[pa.
 
 
 def is_number(cell: str) -> bool:
+    if not _MAY_BE_A_NUMBER.fullmatch(cell):  # a tally is slow, and a header may have thousands of names
+        return False
     tally = Tally()
     tally.add(pa.array([cell]), np.zeros(1), ())
     return bool(tally.numbers)

@@ -52,7 +52,8 @@ class CsvFile(TextFile):
             rows, last = rows + len(batch), batch[-1]
             swallowing = swallowing or next((line for line, cells in batch if layout.may_swallow(cells)), 0)
         # A delimiter at each line's end makes a column with neither name nor values.
-        tallies = {name: tally for name, tally in tallies.items() if tally.counts or name in layout.names}
+        named = set(layout.names)
+        tallies = {name: tally for name, tally in tallies.items() if tally.counts or name in named}
         return cls(entry, pa.schema([]), (rows,), size, None, text, layout, tallies, last, swallowing)
 
     @classmethod
@@ -77,6 +78,10 @@ class CsvFile(TextFile):
     @property
     def unread(self) -> Sequence[str]:
         return [name for name in self.layout.names if name and name not in self.tallies]
+
+    @property
+    def empty_columns(self) -> Sequence[str]:
+        return [name for name, tally in self.tallies.items() if not tally.counts]
 
     def tables(self, skip: int, columns: Sequence[str]) -> Iterator[pa.Table]:
         names = _column_names(self.layout)

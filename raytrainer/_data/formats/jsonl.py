@@ -1,152 +1,156 @@
-"""JSON Lines. A key's type follows from all the lines."""
+"""JSON Lines, and files that are one JSON array of objects. A key's type follows from all the rows."""
 
 import json
-import re
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.json
 
+from raytrainer._data.extension_types import JSON
 from raytrainer._data.formats.base import skipping
-from raytrainer._data.formats.text import Text, TextFile, fault, filled_lines, shown
+from raytrainer._data.formats.json_rows import ONE_OBJECT_A_ROW, Row, is_array, json_rows, parse_row
+from raytrainer._data.formats.json_schema import Values
+from raytrainer._data.formats.json_survey import Missing, Survey, check_keys, read_with_arrow
+from raytrainer._data.formats.text import Text, TextFile, fault, shown
 from raytrainer._data.listing import Entry
 from raytrainer._data.options import Options
 from raytrainer._data.precedent import Precedent
-from raytrainer._errors import DataError
 
-_EXACT_IN_A_FLOAT = 2**53
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class JsonLinesFile(TextFile):
-    TITLE = "JSON Lines"
+    TITLE = "JSON"
+
+    keys: tuple[str, ...]
+    missing: Missing
+    characters: int
+    seen: Mapping[str, Values]
+    """What the survey saw in each column. It is dropped once the types are settled."""
+    as_text: frozenset[str] = frozenset()
+    """The columns whose values reach their stated type by way of text."""
+    floats: Sequence[str] = ()
 
     @classmethod
     def survey(cls, entry: Entry, options: Options) -> Self:
-        text, schema, rows, size = Text.survey(entry, options.encoding), pa.schema([]), 0, 0
-        for batch in filled_lines(text):
-            table = _parse(entry, batch, None, options.columns)
-            try:
-                schema = _joined(schema, table)
-            except pa.ArrowException:
-                for number, line in batch:
-                    try:
-                        schema = _joined(schema, _parse(entry, [(number, line)], None, options.columns))
-                    except pa.ArrowException as error:
-                        raise _changed_type(entry, number, error) from None
-            rows, size = rows + len(batch), size + table.nbytes
-        if rows == 1 and entry.extension == "json" and all(pa.types.is_nested(each.type) for each in schema):
-            raise fault(
-                entry, 1, "this is one JSON document. Write an object for each row, on a line of its own."
-            )
-        return cls(entry, schema, (rows,), size, None, text)
+        text, found = Text.survey(entry, options.encoding, rows_are_lines=False), Survey(entry, options)
+        for batch in json_rows(text):
+            found.add(batch)
+        all_nested = all(values.lines.keys() & {dict, list} for values in found.columns.values())
+        if found.rows == 1 and entry.extension == "json" and all_nested and not is_array(text):
+            raise fault(entry, 1, f"this is one JSON document. {ONE_OBJECT_A_ROW}")
+        known = tuple(found.keys), found.missing, found.characters, found.columns
+        return cls(entry, pa.schema([]), (found.rows,), found.size, None, text, *known)
 
     @classmethod
     def settle(cls, files: Sequence[Self], options: Options, precedent: Precedent) -> Sequence[Self]:
         """A key that a whole file lacks is missing in its rows."""
-        keys = dict.fromkeys(name for file in files for name in file.schema.names)
-
-        def kind(file: Self, name: str) -> pa.DataType:
-            own = file.schema.field(name).type if name in file.schema.names else pa.null()
-            return pa.float64() if name in precedent.floats and own in (pa.null(), pa.int64()) else own
-
-        return [replace(file, schema=pa.schema({name: kind(file, name) for name in keys})) for file in files]
+        columns, kinds, as_text = dict[str, Values](), dict[str, pa.DataType](), set[str]()
+        for file in files:
+            for name, values in file.seen.items():
+                (merged := columns.setdefault(name, Values())).merge(values)
+                kind = None if name in kinds else _special_type(file.entry, name, merged, options)
+                if kind is not None:
+                    kinds[name] = kind
+                    as_text |= {name} if kind != JSON else set()
+        typed = {name: values for name, values in columns.items() if name not in kinds}
+        if files:
+            rows, characters = sum(file.rows for file in files), sum(file.characters for file in files)
+            check_keys(files[-1].entry, typed, rows, characters)
+            _warn_of_uneven_keys(files[0].entry, typed, options)
+        for name, values in typed.items():
+            own = values.arrow_type()
+            widens = name in precedent.floats and own in (pa.null(), pa.int64()) and not values.inexact
+            kinds[name] = pa.float64() if widens else own
+        schema = pa.schema({name: kinds[name] for name in columns})
+        keys = tuple(dict.fromkeys(key for file in files for key in file.keys))
+        floats = [name for name in columns if kinds[name] == pa.float64()]
+        return [
+            replace(
+                file,
+                schema=schema,
+                keys=keys,
+                seen={},
+                as_text=frozenset(as_text),
+                floats=[
+                    n for n in floats if n in precedent.floats or float in file.seen.get(n, Values()).lines
+                ],
+            )
+            for file in files
+        ]
 
     @property
     def precedent(self) -> Precedent:
-        return Precedent(floats=[each.name for each in self.schema if each.type == pa.float64()])
+        return Precedent(floats=self.floats)
 
     @property
     def unread(self) -> Sequence[str]:
-        first = _object_on(self.entry, *next(filled_lines(self.text))[0])
-        return [name for name in first if name not in self.schema.names]
+        read = set(self.schema.names)
+        return [name for name in self.keys if name not in read]
 
     def tables(self, skip: int, columns: Sequence[str]) -> Iterator[pa.Table]:
         schema = pa.schema([self.schema.field(name) for name in columns])
-        for batch in skipping(skip, filled_lines(self.text)):
-            table = _parse(self.entry, batch, schema, columns)
-            _check_whole_numbers(self.entry, batch, table)
-            yield table
+        # Arrow's parser is faster, and lets other threads run, but it knows only plain types.
+        is_plain = not self.missing.values and not self.as_text and JSON not in schema.types
+        for batch in skipping(skip, json_rows(self.text)):
+            table = None
+            if is_plain:
+                with suppress(pa.ArrowException):
+                    table = read_with_arrow([content for _, content in batch], schema)
+            yield self._read_with_python(batch, schema) if table is None else table
+
+    def _read_with_python(self, batch: list[Row], schema: pa.Schema) -> pa.Table:
+        rows = [parse_row(self.entry, *row) for row in batch]
+        try:
+            columns = [self._column(each, [row.get(each.name) for row in rows]) for each in schema]
+            return pa.table(columns, schema=schema)
+        except (pa.ArrowException, OverflowError, UnicodeError) as error:
+            if len(batch) == 1:
+                cause = f"{shown(batch[0][1])} can't be read: {error}. Mend it, or state rt.Files(types=...)"
+                raise fault(self.entry, batch[0][0], f"{cause} with 'json' for its column.") from None
+        half = len(batch) // 2  # to find the line
+        return pa.concat_tables(self._read_with_python(part, schema) for part in (batch[:half], batch[half:]))
+
+    def _column(self, column: pa.Field, values: list[Any]) -> pa.Array:
+        if self.missing.values:
+            values = list(map(self.missing.apply, values))
+        if column.type == JSON:
+            return JSON.array(values)
+        if column.name in self.as_text:
+            values = [each if each is None or isinstance(each, str) else json.dumps(each) for each in values]
+        return pa.array(values, column.type)
 
 
-def _parse(
-    entry: Entry, batch: list[tuple[int, str]], schema: pa.Schema | None, columns: Sequence[str] | None
-) -> pa.Table:
-    if all(line.startswith("{") for _, line in batch):  # Arrow crashes on a bare null
-        with suppress(pa.ArrowException):
-            table = _read_json([line for _, line in batch], schema)
-            if table.num_rows == len(batch):
-                return table.select([name for name in table.column_names if not columns or name in columns])
-    # Python's parser can tell the line, and can leave out an unwanted column whose type changes.
-    rows = [_object_on(entry, number, line) for number, line in batch]
-    try:
-        return _read_json(
-            [json.dumps({k: row[k] for k in row if not columns or k in columns}) for row in rows], schema
+def _special_type(entry: Entry, name: str, values: Values, options: Options) -> pa.DataType | None:
+    """For a column that its values' own Arrow type can't hold. Its values end with those of this file."""
+    stated, clash, rounded = options.types.get(name), values.clash(), values.rounded()
+    if stated is not None:
+        return JSON if stated == JSON else pa.string() if clash or (rounded and values.inexact) else None
+    if clash:
+        cause = (
+            f"{name!r} has {clash[1]}, so its values arrive as they are written, in a list. If one stands for a gap, "
+            f"list it in rt.Files(missing=[...]). If not, rt.Files(types={{{name!r}: 'json'}}) says so."
         )
-    except pa.ArrowException as error:
-        row = re.search(r" in row (\d+)", str(error))
-        raise _changed_type(entry, batch[int(row[1]) if row else 0][0], error) from None
-
-
-def _read_json(lines: list[str], schema: pa.Schema | None) -> pa.Table:
-    content = "\n".join(lines).encode()
-    table = pyarrow.json.read_json(
-        pa.BufferReader(content),
-        pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1),
-        pyarrow.json.ParseOptions(schema, unexpected_field_behavior="ignore" if schema else "infer"),
-    )
-    try:
-        table.validate(full=True)
-    except pa.ArrowInvalid:  # Arrow miscounts lists that hold only nulls
-        rows = [json.loads(line) for line in lines]
-        return pa.Table.from_struct_array(pa.array(rows, pa.struct(list(schema)) if schema else None))
-    return table
-
-
-def _check_whole_numbers(entry: Entry, batch: list[tuple[int, str]], table: pa.Table) -> None:
-    for name in (each.name for each in table.schema if each.type == pa.float64()):
-        for row in pc.indices_nonzero(
-            pc.greater_equal(pc.abs(table[name]), float(_EXACT_IN_A_FLOAT))
-        ).to_pylist():
-            value = _object_on(entry, *batch[row])[name]
-            if isinstance(value, int) and value != table[name][row].as_py():
-                cause = f"{name!r} has {value}, which a column of floats can't hold exactly"
-                raise fault(entry, batch[row][0], f"{cause}. Write it as text, or see rt.Files(columns=...).")
-
-
-def _object_on(entry: Entry, number: int, line: str) -> dict[str, Any]:
-    try:
-        row = json.loads(line)
-    except (RecursionError, ValueError) as error:
-        row = error
-    if not isinstance(row, dict):
+        log.warning("%s", fault(entry, clash[0], cause))
+        return JSON
+    if rounded:
+        cause = f"{name!r} has {rounded[1]}, which a column of floats can't hold exactly"
         raise fault(
-            entry,
-            number,
-            f"{shown(line)} is no whole JSON object. JSON Lines has one object on each line. Replace the file if "
-            "it is cut short, and convert a JSON array with `jq -c '.[]'`.",
+            entry, rounded[0], f"{cause}. Read it as it is written with rt.Files(types={{{name!r}: 'json'}})."
         )
-    return row
+    return None
 
 
-def _changed_type(entry: Entry, line: int, error: Exception) -> DataError:
-    cause = re.sub(r" in row \d+|^JSON parse error: ", "", str(error))
-    return fault(entry, line, f"{cause}. Give each key one type, or leave it out with rt.Files(columns=...).")
-
-
-def _joined(schema: pa.Schema, table: pa.Table) -> pa.Schema:
-    found = pa.schema(list(_without_times(pa.struct(list(table.schema)))))
-    return pa.unify_schemas([schema, found], promote_options="permissive")
-
-
-def _without_times(kind: pa.DataType) -> pa.DataType:
-    """Arrow takes text for a time if all of it in one batch looks like one."""
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_without_times(field.type)) for field in kind])
-    if pa.types.is_list(kind):
-        return pa.list_(_without_times(kind.value_type))
-    return pa.string() if pa.types.is_timestamp(kind) else kind
+def _warn_of_uneven_keys(entry: Entry, columns: Mapping[str, Values], options: Options) -> None:
+    for name in [name for name in columns if name not in options.types and columns[name].has_uneven_keys()][
+        :1
+    ]:
+        log.warning(
+            "The objects under %r in %s differ in their keys, so each gets the others' keys with None. "
+            "rt.Files(types={%r: 'json'}) gives them as they are written.",
+            *(name, entry, name),
+        )

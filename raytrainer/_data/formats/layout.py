@@ -6,13 +6,14 @@ Python's csv module parses. Arrow's is faster, but it tells no line numbers and 
 import csv
 import re
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
 from raytrainer._data.formats.base import TABLE_BYTES
 from raytrainer._data.formats.cells import is_number
+from raytrainer._data.formats.limits import MAX_COLUMNS
 from raytrainer._data.formats.text import MOST_ROW_CHARACTERS, Text, fault, shown, too_long
 from raytrainer._data.options import Options
 from raytrainer._errors import DataError
@@ -26,6 +27,10 @@ _SAMPLE_RECORDS = 100
 _NAME_THE_HEADER = (
     "Give the header's line with rt.Files(header=...), or for a file without one, rt.Files(names=...)."
 )
+
+
+class _TooManyCellsError(DataError):
+    """A record has more cells than a file may have columns."""
 
 
 @dataclass(frozen=True)
@@ -74,13 +79,19 @@ class Layout:
 
     def records(self, text: Text, first_line: int = 1) -> Iterator[Record]:
         csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW_CHARACTERS))
-        line, length = first_line, 0
+        line, length, delimiters = first_line, 0, 0
 
         def measured(lines: Iterable[str]) -> Iterator[str]:
-            nonlocal length
+            nonlocal length, delimiters
             for each in lines:
-                if (length := length + len(each)) > MOST_ROW_CHARACTERS:
+                is_in_quotes, length = length > 0, length + len(each)
+                if length > MOST_ROW_CHARACTERS:
                     raise too_long(text.entry, line)
+                # The csv module would first make all the cells, however many they are.
+                if length > MAX_COLUMNS and self.delimiter in each:
+                    delimiters += self._count_delimiters(each, is_in_quotes)
+                    if delimiters >= MAX_COLUMNS:
+                        raise _too_many_cells(text, line)
                 yield each
 
         reader = csv.reader(
@@ -93,8 +104,10 @@ class Layout:
         )
         try:
             for cells in reader:
+                if len(cells) > MAX_COLUMNS:
+                    raise _too_many_cells(text, line)
                 yield line, [cell.strip() for cell in cells] if self.padded else cells
-                line, length = first_line + reader.line_num, 0
+                line, length, delimiters = first_line + reader.line_num, 0, 0
         except csv.Error as error:
             raise fault(
                 text.entry,
@@ -102,6 +115,23 @@ class Layout:
                 f"a quote is not closed properly ({error}). Mend the line, replace the file if it is cut short, "
                 "or if its quotes are plain text, state rt.Files(quote='').",
             ) from None
+
+    def _count_delimiters(self, line: str, is_in_quotes: bool) -> int:
+        """Those outside quotes, up to the limit."""
+        if self.quote == "":
+            return line.count(self.delimiter)
+        quote, mark = re.escape(self.quote or '"'), re.escape(self.delimiter)
+        cell = rf"(?: *{quote}[^{quote}]*+(?:{quote}{quote}[^{quote}]*+)*+)?[^{mark}]*+({mark})?"
+        cells = re.finditer(cell, (self.quote or '"') * is_in_quotes + line)
+        return sum(match[1] is not None for match in islice(cells, MAX_COLUMNS))
+
+
+def _too_many_cells(text: Text, line: int) -> DataError:
+    cause = (
+        f"the row has more cells than the limit of {MAX_COLUMNS:,} columns. Look for missing line breaks, state "
+        "rt.Files(delimiter=...), or store the values as one column of lists in Parquet."
+    )
+    return _TooManyCellsError(*fault(text.entry, line, cause).args)
 
 
 _SWALLOWED = (
@@ -138,7 +168,7 @@ def find_layout(text: Text, options: Options, usual_delimiter: str) -> Layout:
         title=delimiter.join(filter(None, sample[0][1])) if at else "",
     )
     names = tuple(cell.strip() for cell in next(layout.records(text, line))[1])
-    if twice := [name for name in names if name and names.count(name) > 1]:
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise fault(
             text.entry, line, f"two columns are named {shown(twice[0])}. Rename one. {_NAME_THE_HEADER}"
         )
@@ -147,13 +177,16 @@ def find_layout(text: Text, options: Options, usual_delimiter: str) -> Layout:
 
 def _sample(layout: Layout, text: Text, first_line: int) -> list[Record]:
     """The leading records that aren't blank, as far as they can be read this way."""
-    sample, size = [], 0
-    with suppress(DataError):
+    sample, size = list[Record](), 0
+    try:
         for line, cells in layout.records(text, first_line):
             if content := "".join(cells).strip():
                 sample.append((line, cells))
             if len(sample) == _SAMPLE_RECORDS or (size := size + len(content)) > 4 * TABLE_BYTES:
                 break
+    except DataError as error:
+        if isinstance(error, _TooManyCellsError) and not sample:  # or it would pass for one column
+            raise
     return sample
 
 
@@ -191,7 +224,8 @@ def _filled(cells: list[str]) -> int:
 
 def _find_header(text: Text, sample: list[Record]) -> int:
     """The first record that reaches as far to the right as the rows do. A title is much shorter."""
-    first_full = next(cells for _, cells in sample if len(cells) == _usual_width(sample))
+    width = _usual_width(sample)
+    first_full = next(cells for _, cells in sample if len(cells) == width)
     reach = max(_filled(first_full), statistics.median_high(_filled(cells) for _, cells in sample))
     at = next(index for index, (_, cells) in enumerate(sample) if _filled(cells) >= reach)
     for line, cells in sample[:at]:

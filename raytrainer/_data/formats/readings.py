@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from raytrainer._data import value_types
 from raytrainer._data.formats.cells import NO_NUMBERS, Example, Reading, Tally, is_numeric, is_text, total
 from raytrainer._data.formats.layout import Layout
 from raytrainer._data.formats.text import fault, shown
@@ -37,10 +38,18 @@ def decide(
     columns: Mapping[str, Sequence[Cells]], options: Options, precedent: Precedent
 ) -> tuple[dict[tuple[Entry, str], Reading], Precedent]:
     """A reading for each column of each file, and the precedent that they set."""
-    usual = dict.fromkeys(precedent.texts, pa.string()) | dict.fromkeys(precedent.floats, pa.float64())
-    stated = usual | dict(options.types)
-    numeric = {name: parts for name, parts in columns.items() if _holds_numbers(parts, stated.get(name))}
-    marks = _decimal_marks([cells for parts in numeric.values() for cells in parts], options.decimal)
+    texts = [*precedent.texts, *(name for name, kind in precedent.types.items() if kind == value_types.TEXT)]
+    stated = (
+        dict.fromkeys(texts, pa.string())
+        | dict.fromkeys(precedent.floats, pa.float64())
+        | dict(options.types)
+    )
+    # Training's other numbers may have gaps or fractions here, so they only rule out text.
+    numbers = {name: pa.float64() for name, kind in precedent.types.items() if value_types.is_number(kind)}
+    expected = {name: numbers[name] for name in numbers if not _are_flags(columns.get(name, ()))} | stated
+    numeric = {name: parts for name, parts in columns.items() if _holds_numbers(parts, expected.get(name))}
+    every = [cells for parts in numeric.values() for cells in parts]
+    marks = _decimal_marks(every, options.decimal, precedent.decimal_commas)
     # "NA" may be Namibia. It is a gap in text only if the data writes its missing numbers so.
     counted = [cells.tally for parts in numeric.values() for cells in parts if cells.tally.numbers]
     gaps = {*precedent.gaps, *(gap for tally in counted for gap in tally.gaps)}
@@ -52,7 +61,7 @@ def decide(
         for cells in parts:
             missing = cells.tally.gaps
             if options.missing is None and is_text(kinds[name]):
-                missing = set() if name in options.types else missing & gaps
+                missing = set() if name in options.types or name in precedent.stated else missing & gaps
             readings[cells.entry, name] = Reading(
                 kinds[name], tuple(missing), marks.get((cells.entry, name), ".")
             )
@@ -60,7 +69,8 @@ def decide(
     floats = [
         name for name in kinds if kinds[name] == pa.float64() and any(c.tally.counts for c in columns[name])
     ]
-    return readings, Precedent(texts=texts, floats=floats, gaps=sorted(gaps - {""}))
+    commas = sorted({cells.layout.delimiter for cells in every if marks[cells.entry, cells.name] == ","})
+    return readings, Precedent(texts=texts, floats=floats, gaps=sorted(gaps - {""}), decimal_commas=commas)
 
 
 def _holds_numbers(parts: Sequence[Cells], stated: pa.DataType | None) -> bool:
@@ -95,7 +105,9 @@ def _warn_of_text(cells: Cells) -> None:
     log.warning("%s", cells.refusal(example, cause + cells.header_hint(example)))
 
 
-def _decimal_marks(numeric: Sequence[Cells], stated: str | None) -> dict[tuple[Entry, str], str]:
+def _decimal_marks(
+    numeric: Sequence[Cells], stated: str | None, commas_in_training: Sequence[str]
+) -> dict[tuple[Entry, str], str]:
     """A file has one mark: by its own numbers, else by those of the files that have its delimiter."""
     proved: dict[Entry, str] = {}
     by_delimiter: dict[str, set[str]] = {}
@@ -105,6 +117,8 @@ def _decimal_marks(numeric: Sequence[Cells], stated: str | None) -> dict[tuple[E
                 cause = f", but the file's decimal mark is {own!r}. Mend it, or state rt.Files(decimal=..., types=...)."
                 raise cells.refusal(example, cause)
             by_delimiter.setdefault(cells.layout.delimiter, set()).add(mark)
+    for delimiter in commas_in_training:
+        by_delimiter.setdefault(delimiter, {","})
     marks, guesses = {}, []
     for cells in numeric:
         others, examples = by_delimiter.get(cells.layout.delimiter, set()), cells.tally.examples
@@ -136,6 +150,10 @@ def _number_type(parts: Sequence[Cells], marks: Mapping[tuple[Entry, str], str])
             remedy = f"State rt.Files(types={{{cells.name!r}: 'string'}}), or 'float64' to round it."
             raise cells.refusal(huge, f", which is past {limit}, too much for {holder}. {remedy}")
     return pa.int64() if whole else pa.float64()
+
+
+def _are_flags(parts: Sequence[Cells]) -> bool:
+    return {look for cells in parts for look in cells.tally.counts} == {"flag"}
 
 
 def _other_type(parts: Sequence[Cells]) -> pa.DataType:

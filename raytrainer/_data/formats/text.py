@@ -3,16 +3,17 @@
 import codecs
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import NamedTuple, Self
 
 import pyarrow as pa
-import pyarrow.json
 import xxhash
 
 from raytrainer._data.formats.base import TABLE_BYTES, DataFile, skipping
+from raytrainer._data.formats.limits import unpacked_chunks
 from raytrainer._data.listing import Entry
 from raytrainer._data.options import Options
 from raytrainer._errors import DataError
@@ -53,12 +54,12 @@ class Text(NamedTuple):
     guessed: bool
 
     @classmethod
-    def survey(cls, entry: Entry, stated: str | None) -> Self:
+    def survey(cls, entry: Entry, stated: str | None, rows_are_lines: bool = True) -> Self:
         encoding = _evident_encoding(entry, stated)
-        decoded = _decode_whole(entry, encoding or "utf-8")
+        decoded = _decode_whole(entry, encoding or "utf-8", rows_are_lines)
         guessed = bool(decoded.bad_line) and encoding is None and not decoded.mostly_utf8
         if guessed:
-            decoded = _decode_whole(entry, encoding := _GUESSED)
+            decoded = _decode_whole(entry, encoding := _GUESSED, rows_are_lines)
         if decoded.bad_line:
             raise fault(
                 entry,
@@ -74,6 +75,11 @@ class Text(NamedTuple):
                 if len(line) > MOST_ROW_CHARACTERS:
                     raise too_long(self.entry, number)
                 yield line.removeprefix("\ufeff")  # also where files were joined
+
+    def chunks(self) -> Iterator[str]:
+        with self.entry.open_plain() as source, io.TextIOWrapper(source, self.encoding) as text:
+            yield text.read(TABLE_BYTES).removeprefix("\ufeff")
+            yield from iter(partial(text.read, TABLE_BYTES), "")
 
 
 class _Decoded(NamedTuple):
@@ -95,35 +101,32 @@ def _evident_encoding(entry: Entry, stated: str | None) -> str | None:
     return stated or next((name for mark, name in _MARKS if start.startswith(mark)), unmarked)
 
 
-def _decode_whole(entry: Entry, encoding: str) -> _Decoded:
+def _decode_whole(entry: Entry, encoding: str, rows_are_lines: bool) -> _Decoded:
     decoder, digest = codecs.getincrementaldecoder(encoding)(), xxhash.xxh3_64()
     line, accents, unbroken = 1, 0, 0
-    with entry.open_plain() as source:
-        while True:
-            chunk = source.read(TABLE_BYTES)
-            try:
-                text = decoder.decode(chunk, final=not chunk)
-            except UnicodeDecodeError as error:
-                good = error.object[: error.start]
-                # A stray byte in UTF-8 is damage, and reading it all as Windows-1252 would garble the rest.
-                loosely = error.object.decode("utf-8", "replace")
-                mostly_utf8 = accents + _count_accents(loosely) >= 2 * loosely.count("\ufffd")
-                return _Decoded(bad_line=line + good.count(b"\n"), mostly_utf8=mostly_utf8)
-            if "\0" in text:
-                at = line + text.count("\n", 0, text.index("\0"))
-                raise fault(
-                    entry,
-                    at,
-                    "there is a NUL character. Replace the file if it is damaged, or state its "
-                    "encoding with rt.Files(encoding=...).",
-                )
-            unbroken = 0 if "\n" in text or "\r" in text else unbroken + len(text)
-            if unbroken > MOST_ROW_CHARACTERS:
-                raise too_long(entry, line)
-            digest.update(chunk)
-            line, accents = line + text.count("\n"), accents + _count_accents(text)
-            if not chunk:
-                return _Decoded(digest.hexdigest())
+    for chunk in chain(unpacked_chunks(entry), [b""]):
+        try:
+            text = decoder.decode(chunk, final=not chunk)
+        except UnicodeDecodeError as error:
+            good = error.object[: error.start]
+            # A stray byte in UTF-8 is damage, and reading it all as Windows-1252 would garble the rest.
+            loosely = error.object.decode("utf-8", "replace")
+            mostly_utf8 = accents + _count_accents(loosely) >= 2 * loosely.count("\ufffd")
+            return _Decoded(bad_line=line + good.count(b"\n"), mostly_utf8=mostly_utf8)
+        if "\0" in text:
+            at = line + text.count("\n", 0, text.index("\0"))
+            raise fault(
+                entry,
+                at,
+                "there is a NUL character. Replace the file if it is damaged, or state its "
+                "encoding with rt.Files(encoding=...).",
+            )
+        unbroken = 0 if "\n" in text or "\r" in text else unbroken + len(text)
+        if rows_are_lines and unbroken > MOST_ROW_CHARACTERS:
+            raise too_long(entry, line)
+        digest.update(chunk)
+        line, accents = line + text.count("\n"), accents + _count_accents(text)
+    return _Decoded(digest.hexdigest())
 
 
 def _count_accents(text: str) -> int:
@@ -140,13 +143,17 @@ class TextFile(DataFile):
 
 def filled_lines(text: Text) -> Iterator[list[tuple[int, str]]]:
     """The lines that aren't blank, with their numbers, a table's worth at a time."""
+    numbered = enumerate(text.lines(), start=1)
+    return batched((number, line.removesuffix("\n")) for number, line in numbered if line.strip())
+
+
+def batched(rows: Iterable[tuple[int, str]]) -> Iterator[list[tuple[int, str]]]:
     batch, size = list[tuple[int, str]](), 0
-    for number, line in enumerate(text.lines(), start=1):
-        if line.strip():
-            batch.append((number, line.removesuffix("\n")))
-            if (size := size + len(line)) >= TABLE_BYTES:
-                yield batch
-                batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        if (size := size + len(row[1]) + 1) >= TABLE_BYTES:
+            yield batch
+            batch, size = [], 0
     if batch:
         yield batch
 

@@ -1,5 +1,6 @@
 """Training on Ray Data pipelines: their order, their errors and their end."""
 
+import json
 import sys
 import threading
 import time
@@ -15,11 +16,13 @@ import pytest
 import ray
 import ray.data
 import ray.train
+import torch
 from fsspec.implementations.local import LocalFileSystem
 from pyarrow.fs import FSSpecHandler, PyFileSystem
 
 import raytrainer as rt
 from raytrainer._cluster import feeds, ray_internals
+from support.batches import Recording
 from support.plain import assert_matches_plain, assert_same_run, curve, interrupted, plain_loop
 from support.processes import die_once, wait_until
 from support.tasks import Mlp, table
@@ -212,3 +215,43 @@ def test_a_wait_that_is_given_up_leaves_no_thread_inside_ray(tmp_path, moment):
         )
     finally:
         (tmp_path / "over").touch()
+
+
+class Describing(Recording):
+    """It predicts what it was given, as text."""
+
+    def predict_step(self, batch):
+        return {"given": [str(row) for row in batch["x"]]}
+
+
+def predicted(data, result, **options):
+    return rt.predict(
+        Describing, data, checkpoint=result.checkpoint, cluster=rt.Cluster(workers=1), **options
+    )
+
+
+def test_json_values_cross_the_cluster_as_they_are_written(fit, tmp_path):
+    deep = json.loads("[" * 100 + "1" + "]" * 100)
+    rows = [{"x": value, "deep": deep} for value in ("text", [{"a": 1}, {"b": 0.5}])]
+    (file := tmp_path / "rows.json").write_text(json.dumps(rows))
+    result = fit(Describing, file, file, steps=1, workers=1)
+    found = predicted(file, result, keep_columns=["x"]).take_all()
+    assert found == [{"x": row["x"], "given": str(row["x"])} for row in rows]
+
+
+def test_nested_tensors_cross_the_cluster_and_predictions_get_the_training_datas_types(fit):
+    items = [{"x": {"boxes": torch.ones(n // 9, 4).int()}, "at": torch.tensor([n])} for n in range(10)]
+    result = fit(Describing, pa.table({"x": [0.5, 1.5]}), items, steps=1)
+    found = predicted(items, result, keep_columns=["at"]).take_all()
+    assert found == [{"at": [n], "given": str(item["x"])} for n, item in enumerate(items)]
+    predict = partial(rt.predict, Describing, checkpoint=result.checkpoint, cluster=rt.Cluster(workers=0))
+    assert predict(pa.table({"x": [1]})).take_all() == [{"given": "tensor(1.)"}]
+    with pytest.raises(rt.DataError, match="'x' holds text in the prediction data, but float64"):
+        predict(pa.table({"x": ["one"]}))
+
+
+def test_a_ray_data_set_sets_and_follows_the_types_of_other_splits(fit):
+    floats, whole = (ray.data.from_arrow(pa.table({"x": values})) for values in ([0.5, 1.5], [1, 2]))
+    Recording.seen.clear()
+    fit(Recording, floats.map_batches(lambda rows: rows), whole, steps=1)
+    assert [batch["x"].dtype for batch in Recording.seen] == [torch.float64] * 2

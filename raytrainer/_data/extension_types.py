@@ -1,0 +1,137 @@
+"""Arrow types for columns whose values share no Arrow type. Each value is stored encoded by itself."""
+
+import io
+import json
+import pickle
+import re
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+_ARRAY_HEADER = re.compile(rb"\[.*\n")
+_SAFE_CLASSES = {
+    "builtins": {"complex"},
+    "datetime": {"date", "time", "timedelta", "timezone"},
+    "decimal": {"Decimal"},
+    __name__: {"_array", "_datetime", "_scalar"},
+}
+
+
+class _EncodedScalar(pa.ExtensionScalar):  # type: ignore[misc]
+    def as_py(self, **_: Any) -> Any:
+        return None if self.value is None else self.type.decode(self.value.as_py())
+
+
+class EncodedType(pa.ExtensionType):  # type: ignore[misc]
+    """`to_pylist` on a column of such a type gives the values that went in."""
+
+    def array(self, values: Sequence[Any]) -> pa.Array:
+        encoded = [None if value is None else self.encode(value) for value in values]
+        return pa.ExtensionArray.from_storage(self, pa.array(encoded, self.storage_type))
+
+    def encode(self, value: Any) -> Any:
+        raise NotImplementedError
+
+    def decode(self, encoded: Any) -> Any:
+        raise NotImplementedError
+
+    def __hash__(self) -> int:
+        return hash(self.extension_name)
+
+    def __arrow_ext_serialize__(self) -> bytes:
+        return b""
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage_type: pa.DataType, serialized: bytes) -> Self:
+        return cls()
+
+    def __arrow_ext_scalar_class__(self) -> type:
+        return _EncodedScalar
+
+
+class JsonType(EncodedType):
+    """JSON values, as they were written."""
+
+    def __init__(self) -> None:
+        super().__init__(pa.large_string(), "raytrainer.json")
+
+    def encode(self, value: Any) -> str:
+        return json.dumps(value, separators=(",", ":"))
+
+    def decode(self, encoded: str) -> Any:
+        return json.loads(encoded)
+
+    def values(self, column: pa.ExtensionArray) -> list[Any]:
+        return [None if each is None else self.decode(each) for each in column.storage.to_pylist()]
+
+
+class NestedType(EncodedType):
+    """Arrays of any type and shape, and lists and dicts that may hold them."""
+
+    def __init__(self) -> None:
+        super().__init__(pa.large_binary(), "raytrainer.nested")
+
+    def encode(self, value: Any) -> bytes:
+        if isinstance(value, np.ndarray):  # it may be a large image, which pickling would copy several times
+            header = json.dumps([value.dtype.str, value.shape]).encode()
+            return b"".join([header, b"\n", value.ravel().view(np.uint8).data])
+        _Pickler(encoded := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+        return encoded.getvalue()
+
+    def decode(self, encoded: bytes | memoryview) -> Any:
+        """A bare array is a view of the encoded bytes."""
+        if header := _ARRAY_HEADER.match(encoded):
+            dtype, shape = json.loads(header[0])
+            return np.frombuffer(encoded, dtype, offset=header.end()).reshape(shape)
+        return _Unpickler(io.BytesIO(encoded)).load()
+
+    def values(self, column: pa.ExtensionArray) -> list[Any]:
+        buffers = (each.as_buffer() for each in column.storage)
+        return [None if each is None else self.decode(memoryview(each).toreadonly()) for each in buffers]
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return _array, (value.dtype.str, value.shape, value.tobytes())
+        if isinstance(value, np.generic):
+            return _scalar, (value.dtype.str, value.tobytes())
+        if isinstance(value, datetime):  # pandas' times and named time zones have classes of their own
+            return _datetime, (value.isoformat(),)
+        named = value if hasattr(value, "__qualname__") else type(value)
+        if not _is_safe(named.__module__, named.__qualname__):
+            raise TypeError(f"it holds a {named.__qualname__}")
+        return NotImplemented
+
+
+class _Unpickler(pickle.Unpickler):
+    """A data file could claim to have this type, so loading must not be able to run code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if not _is_safe(module, name):
+            raise pickle.UnpicklingError(f"{module}.{name} is not allowed in data")
+        return super().find_class(module, name)
+
+
+def _is_safe(module: str, name: str) -> bool:
+    return name in _SAFE_CLASSES.get(module, ())
+
+
+def _array(dtype: str, shape: tuple[int, ...], content: bytes) -> np.ndarray:
+    return np.frombuffer(content, dtype).reshape(shape).copy()  # `collate` may write to it
+
+
+def _datetime(text: str) -> datetime:
+    return datetime.fromisoformat(text)
+
+
+def _scalar(dtype: str, content: bytes) -> Any:
+    return np.frombuffer(content, dtype)[0]
+
+
+JSON, NESTED = JsonType(), NestedType()
+pa.register_extension_type(JSON)
+pa.register_extension_type(NESTED)

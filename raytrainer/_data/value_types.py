@@ -1,0 +1,132 @@
+"""Holds validation, evaluation and prediction data to the types that the training data had."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+
+import numpy as np
+import pyarrow as pa
+
+from raytrainer._data.columns import is_list
+from raytrainer._data.extension_types import JSON, NESTED
+from raytrainer._errors import DataError
+
+log = logging.getLogger(__name__)
+
+JSON_VALUES, PIXELS, TEXT = "json", "pixels", "string"
+_FLOATS = ("halffloat", "float", "double")
+_WHOLE = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
+_DTYPES = {name: np.dtype(pa.type_for_alias(name).to_pandas_dtype()) for name in (*_FLOATS, *_WHOLE)}
+
+
+def is_number(kind: str | None) -> bool:
+    return kind in _DTYPES and kind != "bool"
+
+
+def is_time(kind: str) -> bool:
+    return kind.startswith(("date", "time"))
+
+
+def type_name(kind: pa.DataType, in_lists: bool = False) -> str | None:
+    """What `Precedent.types` holds for a column of this type. None for types that aren't compared."""
+    if kind == JSON:
+        return JSON_VALUES
+    if isinstance(kind, pa.BaseExtensionType):
+        return None if kind == NESTED else type_name(kind.storage_type, in_lists)
+    if is_list(kind) or pa.types.is_dictionary(kind):
+        return type_name(kind.value_type, in_lists or is_list(kind))
+    if kind in (pa.string(), pa.large_string(), pa.string_view()):
+        return TEXT
+    if in_lists and kind == pa.uint8():
+        return PIXELS
+    return str(kind) if str(kind) in _DTYPES or is_time(str(kind)) else None
+
+
+def noting_types(tables: Iterable[pa.Table], types: dict[str, str]) -> Iterator[pa.Table]:
+    """Passes the tables on, and adds the types of the columns that have values to `types`."""
+    for table in tables:
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            kind = _type_of(column) if column.null_count < len(column) else None
+            if kind and (name not in types or (kind in _FLOATS and types[name] in _WHOLE)):
+                types[name] = kind
+        yield table
+
+
+def types_of(table: pa.Table) -> dict[str, str]:
+    types: dict[str, str] = {}
+    next(noting_types([table], types))
+    return types
+
+
+def check_types(own: Mapping[str, str], training: Mapping[str, str], label: str) -> None:
+    """Refuses what no conversion could make alike."""
+    for name in (name for name in own if name in training):
+        kinds = {own[name], training[name]}
+        if PIXELS in kinds and kinds & set(_FLOATS):
+            remedy = "Bytes from 0 to 255 seldom mean the same as floats, so convert both in the same way."
+        elif training[name] != JSON_VALUES and len(set(map(_family, kinds))) > 1:
+            remedy = (
+                "Give it one type in both, or leave it out. For files, rt.Files(types=...) converts it, and "
+                "rt.Files(columns=...) leaves it out."
+            )
+        else:
+            continue
+        raise DataError(
+            f"The column {name!r} holds {_shown(own[name])} in the {label} data, but {_shown(training[name])} in "
+            f"the training data. {remedy}"
+        )
+
+
+def converted(columns: dict[str, np.ndarray], training: Mapping[str, str]) -> dict[str, np.ndarray]:
+    """One micro-batch, with its numbers in the training data's types wherever that changes no value."""
+    wanted = {name: _DTYPES.get("uint8" if kind == PIXELS else kind) for name, kind in training.items()}
+    return {
+        name: column if (dtype := wanted.get(name)) is None else _converted(name, column, dtype)
+        for name, column in columns.items()
+    }
+
+
+def _converted(name: str, column: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if column.dtype == object:
+        rows = (_converted(name, row, dtype) if isinstance(row, np.ndarray) else row for row in column)
+        return np.fromiter(rows, object, len(column)) if column.ndim == 1 else column
+    if column.dtype == dtype or column.dtype.kind not in "biuf" or column.dtype.kind == dtype.kind == "f":
+        return column
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = column.astype(dtype)
+        if dtype.kind == "f":  # the default batch warns if its own floats round these
+            return cast if (cast == column).all() else column.astype(np.float64)
+    if (cast == column).all():
+        return cast
+    if ((cast != column) & ~np.isnan(column)).any():  # the training data's own gaps make floats too
+        _warn_of_other_numbers(name, dtype, column.dtype)
+    return column
+
+
+@cache  # once in each process
+def _warn_of_other_numbers(name: str, usual: np.dtype, own: np.dtype) -> None:
+    log.warning(
+        "The column %r was %s in training, which can't hold some of its values here, so those batches have it as "
+        "%s. To have one type throughout, store the training data as that, or state it with rt.Files(types=...).",
+        *(name, usual, own),
+    )
+
+
+def _type_of(column: pa.ChunkedArray) -> str | None:
+    if column.type != NESTED:
+        return type_name(column.type)
+    value = column.drop_null()[0].as_py()
+    while isinstance(value, list) and value:
+        value = value[0]
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        return type_name(pa.from_numpy_dtype(value.dtype), in_lists=True)
+    return TEXT if isinstance(value, str) else None
+
+
+def _family(kind: str) -> str:
+    return kind if kind in (TEXT, JSON_VALUES) else "times" if is_time(kind) else "numbers"
+
+
+def _shown(kind: str) -> str:
+    words = {TEXT: "text", PIXELS: "uint8", JSON_VALUES: "values of several kinds"}
+    return words.get(kind) or str(_DTYPES.get(kind, kind))
