@@ -180,6 +180,7 @@ def test_what_is_ambiguous_names_file_line_and_the_option_that_settles_it(
     [
         ("a,b,c\n1,2,3\n4,5,6\n7,8", {}, "line 4: '7,8' has 2 cells, and there are 3"),
         ("a,b\n1,2\n3,4\n5,6,7\n", {}, "line 4: .* has 3 cells"),
+        ("mass,size\nkg,cm\n1,2\n3,4\n", {}, "line 2: 'mass' has 'kg', which is no plain number"),
         ("a,a\n1,2\n", {}, "line 1: two columns are named 'a'"),
         ("a;b\n0.5;x\n0,5;y\n", {}, "line 3: 'a' has '0,5', but the file's decimal mark is '.'"),
         ('w,ids\n1.5,"1,2"\n', {}, "line 2: 'ids' has '1,2'"),

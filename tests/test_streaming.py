@@ -10,7 +10,7 @@ import pytest
 
 import raytrainer as rt
 from raytrainer._data import files, opening, shapes
-from raytrainer._data.formats.columnar import ParquetFile
+from raytrainer._data.formats.parquet import ParquetFile
 from raytrainer._data.sources import resolve
 from support.files import WRITERS, write_images
 from support.plain import assert_same_run, curve, interrupted

@@ -1,7 +1,8 @@
 """Decides how each column of some CSV files is read. What can be read in two ways is refused."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -47,6 +48,7 @@ def decide(
     # Training's other numbers may have gaps or fractions here, so they only rule out text.
     numbers = {name: pa.float64() for name, kind in precedent.types.items() if value_types.is_number(kind)}
     expected = {name: numbers[name] for name in numbers if not _are_flags(columns.get(name, ()))} | stated
+    expected = dict.fromkeys(_columns_with_a_stray_row(columns, expected), pa.float64()) | expected
     numeric = {name: parts for name, parts in columns.items() if _holds_numbers(parts, expected.get(name))}
     every = [cells for parts in numeric.values() for cells in parts]
     marks = _decimal_marks(every, options.decimal, precedent.decimal_commas)
@@ -71,6 +73,18 @@ def decide(
     ]
     commas = sorted({cells.layout.delimiter for cells in every if marks[cells.entry, cells.name] == ","})
     return readings, Precedent(texts=texts, floats=floats, gaps=sorted(gaps - {""}), decimal_commas=commas)
+
+
+def _columns_with_a_stray_row(columns: Mapping[str, Sequence[Cells]], stated: Collection[str]) -> list[str]:
+    """Columns of numbers whose only text is on a line that they share, as a row of units is. Those are no codes."""
+    by_line = defaultdict[tuple[Entry, int], list[str]](list)
+    for name, parts in columns.items():
+        if name in stated or any(cells.tally.counts.get("text", 0) > 1 for cells in parts):
+            continue
+        for cells in parts:
+            if cells.tally.counts.get("text") == 1 < cells.tally.numbers:
+                by_line[cells.entry, cells.tally.examples["text"].line].append(name)
+    return [name for names in by_line.values() if len(names) > 1 for name in names]
 
 
 def _holds_numbers(parts: Sequence[Cells], stated: pa.DataType | None) -> bool:

@@ -17,7 +17,7 @@ import torch
 import raytrainer as rt
 from raytrainer._cluster import catalogs, ray_internals
 from raytrainer._data import opening
-from raytrainer._data.formats.columnar import ParquetFile
+from raytrainer._data.formats.parquet import ParquetFile
 from raytrainer._driver import recovery
 from support.files import WRITERS
 from support.fork_server import ray_processes
