@@ -15,25 +15,34 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from raytrainer._errors import TaskError
-from raytrainer._tensorfile import LENGTH_BYTES, header_of, pack
+from raytrainer._errors import TaskError, parsing
+from raytrainer._tensorfile import LENGTH_BYTES, can_pack, header_of, pack
 
 _SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+_DTYPES = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}
+_MOST_LEVELS = 100
 
 
-def encode(value: Any, tensors: dict[str, torch.Tensor], where: str) -> Any:
+def encode(value: Any, tensors: dict[str, torch.Tensor], where: str, depth: int = 0) -> Any:
     """Return `value` as strict JSON, and add its tensors to `tensors`, uncopied.
 
     Every JSON object in the result has one key, which names the type.
     """
+    if depth > _MOST_LEVELS:
+        raise TaskError(
+            f"Can't save {where[:100]}...: it contains itself, or is nested over {_MOST_LEVELS} deep."
+        )
 
     def each(items: Any) -> list[Any]:
-        return [encode(item, tensors, f"{where}/{index}") for index, item in enumerate(items)]
+        return [encode(item, tensors, f"{where}/{index}", depth + 1) for index, item in enumerate(items)]
 
     def pairs(mapping: Any) -> list[Any]:
-        return [[encode(k, tensors, where), encode(v, tensors, f"{where}/{k}")] for k, v in mapping.items()]
+        return [
+            [encode(k, tensors, where, depth + 1), encode(v, tensors, f"{where}/{k}", depth + 1)]
+            for k, v in mapping.items()
+        ]
 
     match value:
         case np.generic() | np.ndarray() if value.dtype.kind in "biufc":
@@ -47,9 +56,15 @@ def encode(value: Any, tensors: dict[str, torch.Tensor], where: str) -> Any:
         case torch.Tensor() if value.is_sparse:
             value = value.coalesce()
             return {"sparse": each([value.indices(), value.values(), list(value.shape)])}
-        case torch.Tensor() if value.is_complex():
-            return {"complex": encode(torch.view_as_real(value), tensors, where)}
+        case torch.Tensor() if value.is_complex() and value.layout == torch.strided:
+            return {"complex": encode(torch.view_as_real(value.resolve_conj()), tensors, where)}
+        case torch.Tensor() if not can_pack(value):
+            raise TaskError(
+                f"Can't save {where}: it is a tensor of {value.dtype} with {value.layout} on {value.device.type}. "
+                "Keep state in ordinary tensors, or in sparse ones from to_sparse()."
+            )
         case torch.Tensor():
+            where = where.encode(errors="replace").decode()  # safetensors refuses a lone surrogate
             while where in tensors:
                 where += "'"
             tensors[where] = value.detach()
@@ -100,8 +115,11 @@ def dumps(value: Any, where: str) -> bytes:
 
 
 def loads(content: bytes) -> Any:
-    header = json.loads(header_of(content)[LENGTH_BYTES:])
-    return decode(json.loads(header["__metadata__"]["value"]), safetensors.torch.load(content).__getitem__)
+    with parsing("saved state"):
+        header = json.loads(header_of(content)[LENGTH_BYTES:])
+        return decode(
+            json.loads(header["__metadata__"]["value"]), safetensors.torch.load(content).__getitem__
+        )
 
 
 def _tag(value: Any, kinds: dict[str, Any]) -> str:
@@ -120,7 +138,7 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "defaultdict": lambda body: defaultdict(_FACTORIES[body[0]], body[1]),
     "deque": lambda body: deque(*body),
     "device": torch.device,
-    "dtype": lambda name: vars(torch)[name],
+    "dtype": _DTYPES.__getitem__,
     "float": float,
     "numpy": _decode_numpy,
     "path": Path,

@@ -1,6 +1,8 @@
 """What can go wrong. A message names the cause, the place and the remedy."""
 
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -57,6 +59,14 @@ class Interrupted(SystemExit):
         return Interrupted, (self.result,)
 
 
+class NoUpdatesError(TaskError):
+    """So many steps in a row were skipped that the run can't be getting anywhere."""
+
+
+class NonFiniteUpdateError(TaskError):
+    """An update left a weight not finite. It holds the step's index, the call of `minimize`, and the weight."""
+
+
 class UnsharedStorageError(ConfigError):
     """A node can't use the run's storage."""
 
@@ -84,6 +94,17 @@ class PeerLostError(Exception):
 
 class WorkersLostError(Exception):
     """Workers are gone through no fault of the user's code, so the run may regroup and go on."""
+
+
+@contextmanager
+def parsing(what: object) -> Iterator[None]:
+    """Whatever stored bytes make a parser raise is damage, even where their checksum holds."""
+    try:
+        yield
+    except (Error, OSError, MemoryError):
+        raise
+    except Exception:
+        raise DamagedError(f"{what} is cut short or garbled") from None
 
 
 def users_traceback(error: BaseException) -> str:

@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from fractions import Fraction
 from typing import Literal, Self
 
 from raytrainer._checks import Checks, is_number, is_whole
@@ -35,7 +36,7 @@ class Plan:
     clip_grad_norm: float | None = None
     """Scale the gradient down to this global norm."""
     on_nonfinite: Literal["stop", "skip"] = "stop"
-    """What a NaN or infinite loss or gradient does: end the run, or lose its step."""
+    """What a NaN or infinite loss, gradient, buffer or update does: end the run, or lose its step."""
     bitwise: bool = False
     """Identical bits at any worker count, at some cost in speed and memory."""
 
@@ -183,13 +184,13 @@ class Interval:
     def parse(cls, value: int | str) -> Self:
         """Raises `ValueError` for what is no interval."""
         match = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]*)", str(value).strip().lower())
-        if match and (count := float(match[1])):
-            unit = match[2]
+        if match and float(match[1]):
+            count, unit = Fraction(match[1]), match[2]
             if unit in _SECONDS:
-                return cls(count * _SECONDS[unit], "seconds")
-            if count.is_integer() and unit in ("", "step", "steps"):
+                return cls(float(match[1]) * _SECONDS[unit], "seconds")
+            if count.denominator == 1 and unit in ("", "step", "steps"):
                 return cls(int(count), "steps")
-            if count.is_integer() and unit in ("epoch", "epochs"):
+            if count.denominator == 1 and unit in ("epoch", "epochs"):
                 return cls(int(count), "epochs")
         raise ValueError(value)
 

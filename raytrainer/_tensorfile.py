@@ -40,6 +40,15 @@ def pack(
     return content
 
 
+def can_pack(tensor: torch.Tensor) -> bool:
+    if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+        return False
+    try:
+        return bool(_name_of(tensor.dtype))
+    except (KeyError, RuntimeError, safetensors.SafetensorError):
+        return False
+
+
 def header_of(content: bytes | memoryview) -> bytes:
     return bytes(content[: LENGTH_BYTES + int.from_bytes(content[:LENGTH_BYTES], "little")])
 

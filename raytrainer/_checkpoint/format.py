@@ -1,9 +1,10 @@
 """One checkpoint: a file for each worker, the history, and a manifest that commits them."""
 
 import json
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Self
@@ -14,7 +15,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from raytrainer._checkpoint.parts import Extent, Header, Parts
-from raytrainer._errors import CheckpointError, DamagedError
+from raytrainer._errors import CheckpointError, DamagedError, parsing
 from raytrainer._storage import Location
 from raytrainer._tensorfile import header_of
 
@@ -23,6 +24,26 @@ MANIFEST = "manifest.json"
 _HISTORY = "history.parquet"
 _DRIVER = "driver.safetensors"
 _PARALLEL_READS = 8
+# What readers rely on: a type, a pattern for a text, a list of one such form, or a dict of them by key.
+_MANIFEST_FORM = {
+    "step": int,
+    "order_version": int,
+    "name": str,
+    "identity": str,
+    "facts": dict,
+    "recoveries": [dict],
+    "kept": {"recent": [str], "best": str | None},
+    "files": {_HISTORY: str, _DRIVER: str},
+    "parts": [
+        {
+            "name": re.compile(r"part-\d+\.safetensors"),
+            "bytes": int,
+            "header_bytes": int,
+            "header_checksum": str,
+            "tensor_checksums": dict,
+        }
+    ],
+}
 
 Receipt = dict[str, Any]
 """What the manifest records of one file."""
@@ -37,7 +58,12 @@ def write_part(folder: Location, rank: int, content: memoryview) -> Receipt:
     header = header_of(content)
     extents = Header(rank, header).extents.values()
     name = f"part-{rank:05d}.safetensors"
-    (folder / name).write(content)
+    try:
+        (folder / name).write(content)
+    except CheckpointError:
+        with suppress(CheckpointError):  # the driver may have cleared the folder already
+            (folder / name).remove()
+        raise
     return {
         "name": name,
         "bytes": len(content),
@@ -78,18 +104,19 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: Location) -> Self:
-        try:
-            body = json.loads((folder / MANIFEST).read())
+        content = (folder / MANIFEST).read()
+        with parsing(folder / MANIFEST):
+            body = json.loads(content)
             stated, version = body.pop("checksum"), int(body["version"])
-        except (AttributeError, KeyError, TypeError, ValueError):
-            raise DamagedError(f"{folder / MANIFEST} is cut short or garbled") from None
-        # Every version keeps this checksum, so a flipped digit never passes for a newer format.
-        _verify(_checksum_of_json(body), stated, folder / MANIFEST)
+            # Every version keeps this checksum, so a flipped digit never passes for a newer format.
+            _verify(_checksum_of_json(body), stated, folder / MANIFEST)
         if version > FORMAT_VERSION:
             raise CheckpointError(
                 f"{folder} has format version {version}, and this raytrainer reads up to {FORMAT_VERSION}. "
                 "Upgrade raytrainer."
             )
+        if not _has_form(body, _MANIFEST_FORM) or not body["parts"] or len(body["files"]) != 2:
+            raise DamagedError(f"{folder / MANIFEST} is not a manifest of raytrainer's")
         return cls(folder, body)
 
     def file_names(self) -> list[str]:
@@ -97,7 +124,8 @@ class Checkpoint:
         return [*(part["name"] for part in self.manifest["parts"]), *self.manifest["files"], MANIFEST]
 
     def history(self) -> pa.Table:
-        return pq.ParquetFile(pa.BufferReader(self._small_file(_HISTORY))).read()
+        with parsing(self.folder / _HISTORY):
+            return pq.ParquetFile(pa.BufferReader(self._small_file(_HISTORY))).read()
 
     def driver_state(self) -> bytes:
         return self._small_file(_DRIVER)
@@ -119,7 +147,8 @@ class Checkpoint:
         for name in self.manifest["files"]:
             self._small_file(name)
         for index, part in enumerate(self.manifest["parts"]):
-            edges = [*sorted(map(int, part["tensor_checksums"])), part["bytes"]]
+            with parsing(self.folder / MANIFEST):
+                edges = [*sorted(map(int, part["tensor_checksums"])), part["bytes"]]
             for start, stop in pairwise(edges):
                 self._read_extents([Extent(index, start, stop)])
         return sum(part["bytes"] for part in self.manifest["parts"])
@@ -144,12 +173,16 @@ class Checkpoint:
 
         def read(extent: Extent) -> np.ndarray:
             part = parts[extent.part]
+            if not 0 <= extent.start <= extent.stop <= part["bytes"]:
+                raise DamagedError(f"{self.folder / part['name']} lacks bytes that are said to be in it")
             content = np.frombuffer(
                 files[extent.part].read_at(extent.stop - extent.start, extent.start), np.uint8
             )
             if extent.stop > extent.start:
                 stated = (
-                    part["tensor_checksums"][str(extent.start)] if extent.start else part["header_checksum"]
+                    part["tensor_checksums"].get(str(extent.start))
+                    if extent.start
+                    else part["header_checksum"]
                 )
                 _verify(checksum(content), stated, self.folder / part["name"])
             return content.copy()
@@ -160,6 +193,18 @@ class Checkpoint:
                 for index in {extent.part for extent in extents}
             }
             return list(map(read, extents))
+
+
+def _has_form(value: Any, form: Any) -> bool:
+    if isinstance(form, dict):
+        return isinstance(value, dict) and all(
+            key in value and _has_form(value[key], form[key]) for key in form
+        )
+    if isinstance(form, list):
+        return isinstance(value, list) and all(_has_form(item, form[0]) for item in value)
+    if isinstance(form, re.Pattern):
+        return isinstance(value, str) and bool(form.fullmatch(value))
+    return isinstance(value, form) and not isinstance(value, bool)
 
 
 def _verify(found: str, stated: str, file: Location) -> None:

@@ -4,15 +4,18 @@ The same bytes serve as a checkpoint file and as a snapshot in memory.
 """
 
 import json
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
 import torch
 
 from raytrainer import _codec
+from raytrainer._errors import DamagedError, parsing
 from raytrainer._state import Alias, Key, Rows, State, Want
 from raytrainer._tensorfile import LENGTH_BYTES, Allocate, fresh_memory, header_of, pack
 
@@ -69,7 +72,7 @@ class Header:
         self.entries: list[dict[str, Any]] = index["entries"]
         self.dtypes: dict[str, str] = index["dtypes"]
         self.extents = {
-            name: Extent(part, *(len(raw) + offset for offset in tensor["data_offsets"]))
+            name: Extent(part, *(len(raw) + operator.index(offset) for offset in tensor["data_offsets"]))
             for name, tensor in self.tensors.items()
         }
 
@@ -99,9 +102,10 @@ class Parts:
         self._aliases: dict[Key, Key] = {}
         self._under: dict[Key, dict[Key, None]] = defaultdict(dict)
         for part, raw in enumerate(headers):
-            header = Header(part, raw)
-            for entry in header.entries:
-                self._index(header, entry)
+            with parsing(f"the header of part {part}"):
+                header = Header(part, raw)
+                for entry in header.entries:
+                    self._index(header, entry)
 
     @classmethod
     def of(cls, content: bytes) -> Self:
@@ -116,20 +120,25 @@ class Parts:
         return self._shapes.get(self._aliases.get(key, key))
 
     def fetch(self, wanted: Sequence[Want]) -> dict[Want, Any]:
-        chunks = {want: self._overlapping(*want) for want in wanted}
-        extents = {
-            chunk.header.extents[name]: None
-            for each in chunks.values()
-            for chunk in each
-            for name in _tensor_names(chunk.node)
-        }
+        with parsing("the index of a part"):
+            chunks = {want: self._overlapping(*want) for want in wanted}
+            extents = {
+                chunk.header.extents[name]: None
+                for each in chunks.values()
+                for chunk in each
+                for name in _tensor_names(chunk.node)
+            }
         contents = dict(zip(extents, self._read(list(extents)), strict=True))
 
         def decode(chunk: _Chunk) -> Any:
             header = chunk.header
-            return _codec.decode(chunk.node, lambda name: header.tensor(name, contents[header.extents[name]]))
+            with parsing("a value in a part"):
+                return _codec.decode(
+                    chunk.node, lambda name: header.tensor(name, contents[header.extents[name]])
+                )
 
-        return {want: _assemble(each, list(map(decode, each)), want[1]) for want, each in chunks.items()}
+        values = {want: list(map(decode, each)) for want, each in chunks.items()}
+        return {want: _assemble(chunks[want], each, want[1]) for want, each in values.items()}
 
     def _index(self, header: Header, entry: dict[str, Any]) -> None:
         key = tuple(entry["key"])
@@ -158,11 +167,25 @@ class Parts:
 def _assemble(chunks: list[_Chunk], values: list[Any], rows: range | None) -> Any:
     if len(chunks) == 1 and chunks[0].rows == rows:
         return values[0]
+    if not _join_up(chunks, values):
+        raise DamagedError("the chunks of a tensor don't join up")
     if rows is None:
         return torch.cat(values)
     starts = [chunk.rows.start if chunk.rows else 0 for chunk in chunks]
     return torch.cat(
         [v[max(0, rows.start - at) : rows.stop - at] for v, at in zip(values, starts, strict=True)]
+    )
+
+
+def _join_up(chunks: list[_Chunk], values: list[Any]) -> bool:
+    """Checked apart, since an error from joining them may also mean that memory ran out."""
+    if not all(isinstance(value, torch.Tensor) and value.ndim and not value.is_sparse for value in values):
+        return False
+    runs = [chunk.rows or range(len(value)) for chunk, value in zip(chunks, values, strict=True)]
+    return (
+        len({(value.shape[1:], value.dtype) for value in values}) == 1
+        and all(len(value) == run.stop - run.start for value, run in zip(values, runs, strict=True))
+        and all(left.stop == right.start for left, right in pairwise(runs))
     )
 
 
