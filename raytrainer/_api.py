@@ -16,6 +16,7 @@ from raytrainer._tracking.destination import Destination
 from raytrainer._tracking.model import PackedTask
 from raytrainer._tracking.standing import StandingReporter
 from raytrainer._tracking.tracker import Tracker
+from raytrainer._tune import tracked_in_any_trial
 
 if TYPE_CHECKING:
     from ray.train import ScalingConfig
@@ -44,8 +45,8 @@ def fit(
     store, model = RunStore(folder), PackedTask.of(make_task) if run.log_model else None
     console = ConsoleReporter(plan, cluster, run, folder, destination.how_to_open() if destination else None)
     trackers = [Tracker(destination, store, cluster, run, model)] if destination else []
-    with console.showing():
-        result = job.carry_out(store, [StandingReporter(store, plan, run), console, *trackers])
+    with console.showing(), tracked_in_any_trial(trackers) as tracking:
+        result = job.carry_out(store, [StandingReporter(store, plan, run), console, *tracking])
     if in_a_ray():
         gc.collect()  # a block that a cycle still refers to keeps an autoscaler from freeing its node
     return result

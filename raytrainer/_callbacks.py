@@ -63,10 +63,18 @@ class EarlyStopping:
         return Stop(f"early stopping: {self._monitor} did not improve in {self._stalled} validations")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best, "validations": self._validations, "stalled": self._stalled}
+        watched = [self._monitor, self._mode]
+        return {
+            "best": self._best,
+            "validations": self._validations,
+            "stalled": self._stalled,
+            "watched": watched,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._best, self._validations, self._stalled = state["best"], state["validations"], state["stalled"]
+        if state.get("watched") not in (None, [self._monitor, self._mode]):
+            self._best, self._stalled = None, 0
 
 
 def likely_mode(key: str) -> str | None:
@@ -77,6 +85,13 @@ def likely_mode(key: str) -> str | None:
 def watched_by(callbacks: Iterable[Any]) -> list[tuple[str, str]]:
     """The metric and mode of each `EarlyStopping`."""
     return [(each._monitor, each._mode) for each in callbacks if isinstance(each, EarlyStopping)]
+
+
+def forget_bests(callbacks: Iterable[Any], prefixes: tuple[str, ...]) -> None:
+    """Have each `EarlyStopping` count anew whose metric has one of these prefixes."""
+    for each in callbacks:
+        if isinstance(each, EarlyStopping) and each._monitor.startswith(prefixes):
+            each._best, each._stalled = None, 0
 
 
 def improves(value: float, best: float | None, mode: str, min_delta: float = 0.0) -> bool:

@@ -68,7 +68,7 @@ def within_reach(given: str, run: Run, store: RunStore) -> Location:
     if given.startswith(SCHEME):
         with downloaded(given, Destination.of(run)) as download:
             if run.resume_from and download.checkpoint.manifest["name"] == store.folder.name:
-                store.restore(kept := download.kept())
+                store.restore(kept := download.kept(), newest=download.names[0])
                 return store.locate(newest_first(kept)[0])
             return store.stage(download.checkpoint)
     folder = Location.parse(given)

@@ -20,9 +20,10 @@ from raytrainer._driver.crew import Crew, LocalCrew
 from raytrainer._driver.predictor import Predictor, check_kept
 from raytrainer._driver.reminder import awaiting_data
 from raytrainer._driver.scoring import Scorer, score
+from raytrainer._engine.buffers import materialize_views
 from raytrainer._engine.device import borrowed_process, choose_device
-from raytrainer._engine.state import load_weights
 from raytrainer._engine.task import Task, check_is_task, check_predicts
+from raytrainer._engine.weights import load_weights
 from raytrainer._errors import ConfigError
 from raytrainer._preflight import check_make_task
 from raytrainer._settings import Cluster, Plan
@@ -45,6 +46,7 @@ def load(make_task: Callable[[], TaskT], checkpoint: Any) -> TaskT:
         saved = stored.state()
         with blaming(lambda: "The task, while it was built and loaded,"):
             task = make_task().cpu()
+            materialize_views(task)
             load_weights(task, saved)
             task.eval()
     return task

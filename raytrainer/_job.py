@@ -16,6 +16,7 @@ from raytrainer._doors import within_reach
 from raytrainer._driver.callbacks import Callback, Callbacks
 from raytrainer._driver.crew import Crew, LocalCrew
 from raytrainer._driver.loop import Driver
+from raytrainer._driver.monitor import Monitor
 from raytrainer._driver.reminder import awaiting_data
 from raytrainer._driver.reporter import Reporter
 from raytrainer._driver.result import Result
@@ -54,7 +55,7 @@ class Job:
         run: Run,
         callbacks: Sequence[Callback],
     ) -> None:
-        check_arguments(make_task, valid, plan, cluster, run, callbacks)
+        check_arguments(make_task, valid, plan, run, callbacks)
         self.make_task, self.plan, self.cluster, self.run = make_task, plan, cluster, run
         self.callbacks = Callbacks(callbacks)
         self.train = resolve(train, "training", plan)
@@ -73,12 +74,16 @@ class Job:
         self, store: RunStore, reporters: Sequence[Reporter], make_crew: "MakeCrew | None" = None
     ) -> Result:
         fetch = partial(within_reach, run=self.run, store=store)
-        session = Session(self.plan, self.cluster, self.run, store, self.callbacks, reporters, fetch)
+        monitor = Monitor.of(self.run, list(self.valid))
+        session = Session(self.plan, self.cluster, self.run, store, self.callbacks, reporters, fetch, monitor)
         with session.signals.handled():
             try:
                 with session.signals.unmasking(), store.probing(), ExitStack() as stack:
                     session.check_early()
-                    in_process = self.cluster.workers == 0
+                    workers = self.cluster.workers
+                    most = workers[1] if isinstance(workers, tuple) else workers or 1
+                    check_workers(self.plan, most, resumes=session.resumes)
+                    in_process = workers == 0
                     parts = (
                         self._start_here(stack, session)
                         if in_process
@@ -87,15 +92,18 @@ class Job:
                     reason = _driver(session, *parts).run()
             except StopNow:
                 result = session.end("interrupted", f"interrupted by {session.signals.received}")
-                raise Interrupted(result) from None
-            except (KeyboardInterrupt, SystemExit):  # Tune ends a trial by the latter, from a callback
+                raise self.callbacks.exit or Interrupted(result) from None
+            except (KeyboardInterrupt, SystemExit):
                 session.end("aborted", "ended at once")
                 raise
             except BaseException as error:
                 cause = redact(str(error)).partition("\n")[0].rstrip(":") or type(error).__name__
                 session.end("superseded" if isinstance(error, SupersededError) else "failed", cause)
                 raise
-            return session.end("finished", reason)
+            result = session.end("finished", reason)
+        if self.callbacks.exit:
+            raise self.callbacks.exit
+        return result
 
     def _start_here(self, stack: ExitStack, session: Session) -> Parts:
         device = choose_device(self.cluster.device)
@@ -114,8 +122,8 @@ class Job:
         pickled = pickle_task(self.make_task)
         site = self._connect(stack, session)
         placement = site.place(self.train, read_once=list(self.valid.values()))
-        check_workers(self.plan, placement.most)
-        warn_of_idle_workers(self.plan, placement.most)
+        check_workers(self.plan, placement.most, resumes=session.resumes)
+        warn_of_idle_workers(self.plan, placement.most, resumes=session.resumes)
         recipe = Recipe(
             pickled, self.plan, placement, self.cluster.optimize == "sharded", session.store.probe
         )

@@ -11,21 +11,18 @@ from raytrainer._data.steps import micro_batches
 from raytrainer._driver.facts import facts_of_validation
 from raytrainer._engine.task import Task, check_predicts, check_trainable
 from raytrainer._errors import ConfigError
-from raytrainer._settings import Cluster, Plan, Run
+from raytrainer._settings import Plan, Run
 
 log = logging.getLogger(__name__)
 
 
-def check_arguments(
-    make_task: Any, valid: Any, plan: Any, cluster: Cluster, run: Any, callbacks: Any
-) -> None:
+def check_arguments(make_task: Any, valid: Any, plan: Any, run: Any, callbacks: Any) -> None:
     for name, value, kind in (("plan", plan, Plan), ("run", run, Run)):
         if not isinstance(value, kind):
             raise ConfigError(f"{name} is a {type(value).__name__}. Pass a raytrainer.{kind.__name__}.")
     check_make_task(make_task, check_trainable)
     if run.log_model:
         check_make_task(make_task, check_predicts)
-    check_workers(plan, cluster.workers[1] if isinstance(cluster.workers, tuple) else cluster.workers or 1)
     stoppers = watched_by(callbacks if isinstance(callbacks, list | tuple) else ())
     _check_modes(run, stoppers)
     facts_of_validation(run, bool(stoppers))
@@ -62,20 +59,20 @@ def check_make_task(make_task: Any, check_class: Callable[[type], None]) -> None
         pass
 
 
-def check_workers(plan: Plan, workers: int) -> None:
+def check_workers(plan: Plan, workers: int, *, resumes: bool) -> None:
     if workers > 1 and plan.micro_batch_size is None:
         raise ConfigError(
             f"Plan.micro_batch_size is unset, so a step is one piece and {workers} workers can't share it. It "
-            f"shapes the result, so it never follows the cluster. Try micro_batch_size={_even_share(plan, workers)}."
+            f"shapes the result, so it never follows the cluster. {_advice(plan, workers, 1, resumes)}"
         )
 
 
-def warn_of_idle_workers(plan: Plan, workers: int) -> None:
+def warn_of_idle_workers(plan: Plan, workers: int, *, resumes: bool) -> None:
     count = len(micro_batches(range(plan.batch_size), plan))
     if count < workers:
         log.warning(
-            "A step has only %d micro-batches, so %d of %d workers will idle. Try micro_batch_size=%d.",
-            *(count, workers - count, workers, _even_share(plan, workers)),
+            "A step has only %d micro-batches, so %d of %d workers will idle. %s",
+            *(count, workers - count, workers, _advice(plan, workers, count, resumes)),
         )
 
 
@@ -99,5 +96,11 @@ def _check_modes(run: Run, stoppers: list[tuple[str, str]]) -> None:
             log.warning("%s is watched with mode=%r, but its name suggests mode=%r.", key, mode, likely)
 
 
-def _even_share(plan: Plan, workers: int) -> int:
-    return max(1, plan.batch_size // workers)
+def _advice(plan: Plan, workers: int, usable: int, resumes: bool) -> str:
+    smaller = f"micro_batch_size={max(1, plan.batch_size // workers)}"
+    if not resumes:
+        return f"Try {smaller}."
+    return (
+        f"Set Cluster(workers={usable}). Or change what the run computes from here on, with {smaller} and "
+        "Run(allow_changes=['plan.micro_batch_size'])."
+    )

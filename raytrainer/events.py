@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping as _Mapping
 from dataclasses import dataclass as _dataclass
+from dataclasses import field as _field
 
 __all__ = [
     "CheckpointSaved",
@@ -62,10 +63,11 @@ class EpochEnded(Event):
 
 @_dataclass(frozen=True, kw_only=True)
 class CheckpointSaved(Event):
-    """The checkpoint at `path` is committed."""
+    """The checkpoint at `path` is committed. `metrics` holds its step's validation, if it had one."""
 
     path: str
     best: bool
+    metrics: _Mapping[str, float] = _field(default_factory=dict, compare=False)
 
 
 @_dataclass(frozen=True, kw_only=True)

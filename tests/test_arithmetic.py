@@ -372,11 +372,11 @@ def test_replicas_that_drift_apart_are_caught_at_the_next_save(fit):
             super().__init__()
             self.lookup = nn.Embedding(50, 5, max_norm=0.1).requires_grad_(False)
 
-        def compute_loss(self, batch):
-            return super().compute_loss({**batch, "x": self.lookup(batch["id"])})
+        def validation_step(self, batch):
+            return self.lookup(batch["id"]).mean()
 
     with pytest.raises(rt.TaskError, match=r"copies of lookup\.weight differ"):
-        fit(Renormed, table(), workers=2)
+        fit(Renormed, table(), table(), workers=2)
 
 
 def test_bitwise_mode_builds_the_task_on_one_thread_too(fit):

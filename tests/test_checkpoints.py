@@ -22,7 +22,7 @@ from raytrainer._checkpoint.format import Checkpoint
 from raytrainer._checkpoint.store import RunStore
 from raytrainer._driver import reminder
 from raytrainer._driver.triggers import Trigger
-from raytrainer._engine import state
+from raytrainer._engine import optimizer_state
 from support.plain import assert_matches_plain, assert_same_run, interrupted, plain_loop, weights
 from support.processes import wait_until
 from support.tasks import Mlp, Noisy, Wide, adamw, table
@@ -339,7 +339,9 @@ def test_workers_read_little_more_than_their_share_of_what_one_worker_saved(fit)
         sizes, saved = [], Checkpoint.open(_storage.Location.parse(begun.checkpoint)).state()
         read = saved._read
         saved._read = lambda extents: (sizes.extend(e.stop - e.start for e in extents), read(extents))[1]
-        state._read_owned_state(worker.engine.optimizers, worker.engine.optimizers.slots["default"], saved)
+        optimizer_state._read_owned_state(
+            worker.engine.optimizers, worker.engine.optimizers.slots["default"], saved
+        )
         return sum(sizes)
 
     begun = fit(Wide, table(), steps=3, name="run")

@@ -5,9 +5,10 @@ import torch
 import torchmetrics as tm
 from sklearn import metrics as sklearn
 from torchmetrics import classification as cls
-from torchmetrics import clustering, nominal, regression, retrieval, text, wrappers
+from torchmetrics import clustering, nominal, regression, retrieval, segmentation, text, wrappers
 
-from raytrainer._engine.metrics import _flatten
+import raytrainer as rt
+from raytrainer._engine.results import flatten
 from support.plain import interrupted, tensors
 from support.tasks import Mlp, table
 
@@ -31,6 +32,7 @@ def arguments(batch):
         "value": (x[:, 0],),
         "queries": {"preds": x[:, 0].sigmoid(), "target": binary, "indexes": ids % 7},
         "words": (words, ["a b c"] * len(words)),
+        "masks": ((x[:, :3] > 0.5).long()[:, :, None, None], (x[:, 2:] > 1).long()[:, :, None, None]),
         "tokens": (logits[:, None], y[:, None]),
     }
 
@@ -47,6 +49,31 @@ class Undeclared(tm.Metric):
 
     def compute(self):
         return self.total
+
+
+def own_metric(start, merge, update, compute=lambda self: self.state, **attributes):
+    """A user's own, with one state and any plain attributes."""
+    metric = type("Own", (tm.Metric,), {"update": update, "compute": compute})()
+    metric.add_state("state", start, merge)
+    vars(metric).update(attributes)
+    return metric
+
+
+def add(self, values):
+    self.state = self.state + values.sum()
+
+
+def add_and_count(self, values):
+    add(self, values)
+    self.rows += len(values)
+
+
+def average(self, values):
+    self.state = values.mean()
+
+
+def append(self, values):
+    self.state = torch.cat([self.state, values])
 
 
 def all_metrics():
@@ -85,6 +112,13 @@ def all_metrics():
         "clusters.information": clustering.MutualInfoScore(),
         "clusters.cramers": nominal.CramersV(4),
         "value.own": Undeclared(),
+        "value.counts_in_an_attribute": own_metric(
+            torch.tensor(0.0), "sum", add_and_count, lambda self: self.state / self.rows, rows=0
+        ),
+        "value.starts_above_zero": own_metric(torch.tensor(1.0), "sum", add),
+        "value.mean_of_means": own_metric(torch.tensor(0.0), "mean", average),
+        "value.joins_tensors": own_metric(torch.zeros(0), "cat", append, lambda self: self.state.median()),
+        "masks.learns_its_classes": segmentation.MeanIoU(),
         "value.max": tm.MaxMetric(),
         "value.mean": tm.MeanMetric(),
         "queries.map": retrieval.RetrievalMAP(),
@@ -111,7 +145,7 @@ def over_the_whole_split():
     for name, metric in all_metrics().items():
         each = given[name.partition(".")[0]]
         metric.update(**each) if isinstance(each, dict) else metric.update(*each)
-        values |= _flatten(name, metric.compute())
+        values |= flatten(name, metric.compute())
     return values
 
 
@@ -128,3 +162,21 @@ def test_metrics_of_every_family_are_exact_through_a_resume(fit, before, after, 
     assert any(((part >= 0) & (part <= 1)).all() for part in logit.split(3))
     assert found["valid/logit.auroc"] == pytest.approx(sklearn.roc_auc_score(binary, logit))
     assert found["valid/logit.accuracy"] == pytest.approx(sklearn.accuracy_score(binary, logit > 0))
+
+
+def test_an_attribute_on_which_the_workers_disagree_is_refused(fit):
+    def keep_the_largest(self, values):
+        self.largest = max(self.largest, values.max().item())
+
+    class Peaking(Mlp):
+        def compute_loss(self, batch):
+            return {"loss": super().compute_loss(batch), "peak": batch["x"]}
+
+        def configure_metrics(self):
+            return {
+                "peak": own_metric(torch.tensor(0.0), "sum", keep_the_largest, lambda m: m.largest, largest=0)
+            }
+
+    assert fit(Peaking, table(), epochs=1).metrics["train/peak"] == tensors(table())["x"].max()
+    with pytest.raises(rt.TaskError, match=r"'peak' keeps largest in a plain attribute.*add_state"):
+        fit(Peaking, table(), workers=2)

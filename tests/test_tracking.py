@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -79,6 +80,15 @@ def test_a_death_after_a_checkpoint_and_a_signal_leave_one_clean_run(tracked, th
     result = run(workers=3, callbacks=[await_running], bitwise=True)
     assert (the_run().info.status, the_run().info.end_time > killed.info.end_time) == ("FINISHED", True)
     assert_mirrors(MlflowClient(uri), result)
+
+
+def test_after_a_restore_from_an_older_checkpoint_the_new_ones_are_the_newest(tracked, fit, uri, monkeypatch):
+    run = partial(tracked, Mlp, table(), epochs=4, keep_last=9)
+    oldest, *_ = [interrupted(run, step) for step in (3, 6, 9)]
+    shutil.rmtree(fit.storage)
+    result = run(resume_from=f"runs:/{oldest.run_id}/checkpoints/{Path(oldest.checkpoint).name}")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    torch.testing.assert_close(weights(Mlp, f"runs:/{result.run_id}"), weights(Mlp, result.checkpoint))
 
 
 def test_a_longer_run_keeps_its_first_params_and_adds_the_new(tracked, the_run):

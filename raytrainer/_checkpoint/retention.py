@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from raytrainer._checkpoint.store import step_of
+
 
 @dataclass(frozen=True)
 class Kept:
@@ -19,11 +21,30 @@ class Kept:
     def names(self) -> list[str]:
         return [self.best, *self.recent] if self.best and self.best not in self.recent else list(self.recent)
 
-    def add(self, name: str, *, keep_last: int, best: bool, replaces_latest: bool) -> "Kept":
-        """`replaces_latest`: the new checkpoint is of the same step, so it takes the other's place."""
-        recent = self.recent[:-1] if replaces_latest else self.recent
+    def add(
+        self,
+        name: str,
+        *,
+        keep_last: int,
+        best: bool,
+        replaces_latest: bool,
+        skipping_since: int | None = None,
+    ) -> "Kept":
+        """`replaces_latest`: the new checkpoint is of the same step, so it takes the other's place.
+
+        While steps are being skipped the run may have diverged, so the checkpoints from before that stay too.
+        """
+        recent = (*(self.recent[:-1] if replaces_latest else self.recent), name)
         best = best or (replaces_latest and self.best is not None and self.best == self.latest)
-        return Kept((*recent, name)[-keep_last:], name if best else self.best)
+        earlier = [each for each in recent if skipping_since and step_of(each) < skipping_since]
+        return Kept(
+            tuple(dict.fromkeys([*earlier[-keep_last:], *recent[-keep_last:]])), name if best else self.best
+        )
+
+    def last_before(self, step: int | None) -> str | None:
+        return max(
+            (name for name in self.names if not step or step_of(name) < step), key=step_of, default=None
+        )
 
     def among(self, names: Collection[str]) -> "Kept":
         return Kept(

@@ -69,14 +69,14 @@ def step_of(name: str) -> int:
 
 class RunStore:
     def __init__(self, folder: Location) -> None:
-        self.folder, self.probe = folder, folder / f"{_PROBE}{uuid.uuid4().hex[:8]}"
+        self._token = uuid.uuid4().hex[:8]
+        self.folder, self.probe = folder, folder / f"{_PROBE}{self._token}"
         self._checkpoints, self._attempts = folder / "checkpoints", folder / "attempts"
         self._committed = folder / "committed"
         self._attempt = _Attempt(0, "")
         self._saves = 0
         self._passed_over: set[str] = set()
         self._reasons: dict[str, str] = {}
-        self._older_probes: list[str] = []
         self._held: dict[str, bool] = {}
         """For each checkpoint that is being read: whether its deletion is due."""
         self._holding = threading.Lock()
@@ -84,6 +84,9 @@ class RunStore:
     def names(self) -> list[str]:
         """All checkpoint folders, whole or not, newest first."""
         return newest_first(self._checkpoints.children())
+
+    def committed_names(self) -> list[str]:
+        return [name for name in self.names() if (self.locate(name) / MANIFEST).exists()]
 
     def locate(self, name: str) -> Location:
         return self._checkpoints / name
@@ -103,8 +106,13 @@ class RunStore:
             )
         return None
 
-    def restore(self, copies: Mapping[str, Checkpoint]) -> None:
-        """Take the run's checkpoints back. Manifests go last, so that a cut restore resumes from none of them."""
+    def restore(self, copies: Mapping[str, Checkpoint], newest: str) -> None:
+        """Take the run's checkpoints back. Manifests go last, so that a cut restore resumes from none of them.
+
+        `newest` names the last checkpoint that the run is known to have made, whose attempt the next must exceed.
+        """
+        if (attempt := _attempt_of(_CHECKPOINT.fullmatch(newest))) not in self._all_attempts():
+            (self._attempts / str(attempt)).write(b"")
         for name, copy in copies.items():
             for file in copy.file_names()[:-1]:
                 (self.locate(name) / file).write(copy.folder / file)
@@ -139,7 +147,7 @@ class RunStore:
     def claim(self) -> str:
         """Become the run's driver. Returns a token that is the same for every attempt in this folder."""
         earlier = self._all_attempts() + [_attempt_of(_CHECKPOINT.fullmatch(name)) for name in self.names()]
-        self._attempt = _Attempt(max(earlier).generation + 1 if earlier else 1, uuid.uuid4().hex[:8])
+        self._attempt = _Attempt(max(earlier).generation + 1 if earlier else 1, self._token)
         (self._attempts / str(self._attempt)).write(b"")
         return min([*earlier, self._attempt]).token
 
@@ -168,15 +176,29 @@ class RunStore:
         if not self._committed.exists():
             self._committed.write(b"")
         self.check_claim()
-        unkept = set(self.names()) - set(keep)
+        unkept = set(filter(self._may_delete, self.names())) - set(keep)
         with self._holding:
             self._held |= dict.fromkeys(unkept & self._held.keys(), True)
             unkept -= self._held.keys()
         for name in unkept:
             self._delete(name)
+
+    def remove_leftovers(self) -> None:
+        """Free the room that earlier drivers' unfinished saves and probes take, before this one needs it."""
         with suppress(CheckpointError):
-            while self._older_probes:  # of drivers that were killed
-                (self.folder / self._older_probes.pop()).remove()
+            for name in set(filter(self._may_delete, self.names())) - set(self.committed_names()):
+                self._delete(name)
+            ended = {f"{_PROBE}{each.token}" for each in self._all_attempts() if each < self._attempt}
+            for name in ended.intersection(self.folder.children()) - {self.probe.name}:
+                (self.folder / name).remove()
+
+    def discard(self, name: str) -> None:
+        """Remove what a failed save has left, unless it got as far as its commit."""
+        with suppress(CheckpointError):  # storage that can't say may well hold a whole checkpoint
+            try:
+                Checkpoint.open(self.locate(name))
+            except DamagedError:
+                self._delete(name)
 
     @contextmanager
     def holding(self, name: str) -> Iterator[None]:
@@ -194,6 +216,10 @@ class RunStore:
         for name in due:
             self._delete(name)
 
+    def _may_delete(self, name: str) -> bool:
+        """A driver may be paused after any check of its claim, so it never touches a later attempt's files."""
+        return _attempt_of(_CHECKPOINT.fullmatch(name)) <= self._attempt
+
     def _delete(self, name: str) -> None:
         folder = self.locate(name)
         try:
@@ -207,8 +233,6 @@ class RunStore:
         """Prove that the storage takes writes, with a file that only those who share it can see."""
         (self.probe / "driver").write(b"")
         try:
-            others = set(self.folder.children()) - {self.probe.name}
-            self._older_probes = [name for name in others if name.startswith(_PROBE)]
             yield
         finally:
             with suppress(CheckpointError):

@@ -7,7 +7,7 @@ from raytrainer._checkpoint.format import Checkpoint
 from raytrainer._checkpoint.parts import Parts, serialize
 from raytrainer._errors import ConfigError
 from raytrainer._settings import Plan
-from raytrainer._state import MODULE_VERSIONS, fetch_whole
+from raytrainer._state import MODULE_VERSIONS, RESIZED_BUFFERS, fetch_present, fetch_whole
 
 _SETTINGS = ("micro_batch_size", "precision", "seed", "bitwise", "dtype")
 
@@ -24,7 +24,8 @@ class Trained:
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
         saved, facts = checkpoint.state(), checkpoint.manifest["facts"]
-        weights = bytes(serialize(fetch_whole(saved, [MODULE_VERSIONS, *saved.under("model")])))
+        notes = fetch_present(saved, [MODULE_VERSIONS, RESIZED_BUFFERS])
+        weights = bytes(serialize(notes | fetch_whole(saved, saved.under("model"))))
         return cls(weights, {name: facts[f"plan.{name}"] for name in _SETTINGS}, facts["data.train"])
 
     def state(self) -> Parts:

@@ -56,8 +56,8 @@ class WorkerActor:
         return self._as_value(work)
 
     @ray.method(concurrency_group="storage")
-    def receipt(self) -> Receipt | Failure:
-        return self._as_value(self._started().receipt.result)
+    def receipts(self) -> list[Receipt] | Failure:
+        return self._as_value(self._started().receipts.result)
 
     @ray.method(concurrency_group="control")
     def heartbeat(self) -> Heartbeat:

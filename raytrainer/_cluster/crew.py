@@ -7,17 +7,19 @@ from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 import ray
 
 from raytrainer._checkpoint.format import Receipt
+from raytrainer._cluster.crashes import CrashLog
 from raytrainer._cluster.member import Member, MemberLostError, finished
 from raytrainer._cluster.placement import Placement
 from raytrainer._cluster.roster import Roster
 from raytrainer._cluster.stall import StallWatch
 from raytrainer._data.feed import View
-from raytrainer._driver.snapshots import Seat
+from raytrainer._driver.activity import last_activity
+from raytrainer._driver.snapshots import HeldSnapshot, Seat
 from raytrainer._driver.worker import Pulse, Span, Worker
 from raytrainer._engine.backends import serve_store
 from raytrainer._engine.group import Rendezvous
 from raytrainer._engine.profile import Profile
-from raytrainer._errors import DamagedError, PeerLostError, WorkersLostError
+from raytrainer._errors import DamagedError, NonFiniteUpdateError, PeerLostError, WorkersLostError
 from raytrainer._settings import Cluster
 from raytrainer._storage import Location
 
@@ -27,6 +29,7 @@ T = TypeVar("T")
 _TICK_SECONDS = 0.25  # each tick takes a millisecond or two from a worker on the same machine
 # Workers that start together get ready together, and one regrouping is enough for them all.
 _GATHER_SECONDS = 1.0
+_MOST_DESCRIBED = 3
 
 
 class RayCrew:
@@ -38,6 +41,8 @@ class RayCrew:
         self._store: Any = None
         self._generation = 0
         self._newcomer_seen: float | None = None
+        self._last_lost: list[tuple[int, Member, str | None]] = []
+        self.crashes = CrashLog()
 
     @property
     def seats(self) -> list[Seat]:
@@ -99,17 +104,25 @@ class RayCrew:
             on_pulse(answer)
         return profile
 
-    def begin_save(self, folder: Location) -> Callable[[], list[Receipt] | None]:
-        self.each(Worker.begin_save, folder)
-        writes = {member.actor.receipt.remote(): member for member in self._group}
-        written: dict[Any, Receipt] = {}
+    def begin_save(
+        self, folder: Location, snapshot: HeldSnapshot | None
+    ) -> Callable[[], list[Receipt] | None]:
+        self.each(Worker.begin_save, folder, snapshot)
+        writes = {member.actor.receipts.remote(): member for member in self._group}
+        written: dict[Any, list[Receipt]] = {}
 
         def receipts() -> list[Receipt] | None:
             for ref in finished([ref for ref in writes if ref not in written]):
                 written[ref] = self._fetch(writes[ref], ref)
-            return [written[ref] for ref in writes] if len(written) == len(writes) else None
+            return [each for ref in writes for each in written[ref]] if len(written) == len(writes) else None
 
         return receipts
+
+    def post_mortem(self) -> str:
+        return "".join(
+            f"\nRank {rank} was {doing or 'joining its group'}. {self.crashes.how_it_ended(member)}".rstrip()
+            for rank, member, doing in self._last_lost[:_MOST_DESCRIBED]
+        )
 
     def watch(self) -> None:
         lost = self._roster.update()
@@ -137,13 +150,15 @@ class RayCrew:
             self._break({member: str(loss)})
         except PeerLostError as error:
             self._break({}, f"the workers lost touch with each other ({error})")
-        except DamagedError:
+        except (DamagedError, NonFiniteUpdateError):  # the driver goes on, from another state
             self._free_survivors({})
             raise
 
     def _break(self, lost: dict[Member, str], otherwise: str = "a worker was lost") -> NoReturn:
         self._free_survivors(lost)
-        causes = [f"rank {rank}, {lost[member]}" for rank, member in enumerate(self._group) if member in lost]
+        ranks = {rank: member for rank, member in enumerate(self._group) if member in lost}
+        causes = [f"rank {rank}, {lost[member]}" for rank, member in ranks.items()]
+        self._last_lost = [(rank, member, last_activity(self._store, rank)) for rank, member in ranks.items()]
         self._group = []
         raise WorkersLostError("; ".join(causes) or otherwise)
 
@@ -161,7 +176,7 @@ class RayCrew:
                 member = busy.pop(ref)
                 try:
                     member.fetch(ref)  # raises the user's exception, if that was the first cause
-                except (PeerLostError, DamagedError):
+                except (PeerLostError, DamagedError, NonFiniteUpdateError):
                     pass
                 except MemberLostError as loss:
                     lost.setdefault(member, str(loss))

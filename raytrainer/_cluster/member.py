@@ -27,6 +27,8 @@ class Member:
     surplus: bool = False
     """Whether it leaves because a lazy data set needs its CPU."""
     gone: bool = False
+    died: bool = False
+    """Whether it ended by itself, and not because it was put out."""
     heartbeat: Any = None
     asked_at: float = 0.0
     """When the last heartbeat was asked for, in watched time."""
@@ -54,6 +56,7 @@ class Member:
                 "fewer workers on each node."
             ) from None
         except RayActorError:  # "unavailable" too: Ray takes 13 s to call a dead node dead
+            self.died |= not self.gone
             raise MemberLostError(f"{self} died") from None
         if isinstance(value, Failure):
             if isinstance(value.error, DeviceLostError) and self.place:

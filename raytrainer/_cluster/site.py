@@ -100,4 +100,6 @@ class RaySite:
     def _start_crew(self, recipe: Recipe, make_crew: MakeCrew | None) -> RayCrew:
         roster = Roster(recipe, self._cluster, self._warn)
         self._stack.callback(roster.close)
-        return (make_crew or RayCrew)(roster, recipe.placement, self._cluster)
+        crew = (make_crew or RayCrew)(roster, recipe.placement, self._cluster)
+        self._stack.enter_context(ray_internals.reading_output(crew.crashes.read))
+        return crew

@@ -56,10 +56,17 @@ class Books:
     def __init__(self, callbacks: Callbacks, reporters: Sequence[Reporter]) -> None:
         self.progress, self.history = Progress(), History()
         self.callbacks, self._reporters = callbacks, reporters
+        self.skipping_since: int | None = None
+        """The first of the steps in a row, up to the last one, that have skipped an update."""
         self._open_epoch: int | None = None
+        self._said: set[object] = set()
 
     def mark(self) -> Bookmark:
-        state = {"progress": asdict(self.progress), "callbacks": self.callbacks.state()}
+        state = {
+            "progress": asdict(self.progress),
+            "callbacks": self.callbacks.state(),
+            "skipping_since": self.skipping_since,
+        }
         return Bookmark(self.progress.step, _codec.dumps(state, "driver"), self.history.table())
 
     def return_to(self, bookmark: Bookmark) -> None:
@@ -68,6 +75,7 @@ class Books:
         if not progress.position or progress.epoch != self._open_epoch:
             self.close_epoch(complete=False)
         self.progress, self.history = progress, History(bookmark.history)
+        self.skipping_since = state.get("skipping_since")
         self.callbacks.load(state["callbacks"])
 
     def emit(self, event: events.Event) -> None:
@@ -93,6 +101,8 @@ class Books:
         progress = self.progress
         progress.step += 1
         progress.position += report.rows
+        self.skipping_since = (self.skipping_since or progress.step) if report.skips else None
+        self._pass_on(report)
         own: Sums = {}
         for sums in (own, progress.since_log, progress.since_epoch):
             _add(sums, report.means)
@@ -121,7 +131,7 @@ class Books:
 
     def log_epoch(self, metrics: Mapping[str, float]) -> None:
         means = {f"{key}_epoch": value for key, value in _means(self.progress.since_epoch).items()}
-        self.record(means | {f"train/{name}": value for name, value in metrics.items()})
+        self.record(means | dict(metrics))
         self.progress.summarized_step = self.progress.step
 
     def turn_epoch(self) -> None:
@@ -132,6 +142,18 @@ class Books:
         if points := self.history.add(self.progress.step, self.progress.epoch, values):
             for reporter in self._reporters:
                 reporter.logged(points)
+
+    def _pass_on(self, report: StepReport) -> None:
+        """What the workers have noticed, each thing once."""
+        for warning in report.warnings:
+            if warning not in self._said:
+                self._said.add(warning)
+                log.warning("%s", warning)
+        for terms in report.summed:
+            if terms not in self._said:
+                self._said.add(terms)
+                for reporter in self._reporters:
+                    reporter.summing(terms)
 
 
 def _add(sums: Sums, means: Sequence[tuple[str, Mean]]) -> None:

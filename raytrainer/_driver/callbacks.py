@@ -23,6 +23,10 @@ class Callbacks:
             )
         seen: Counter[str] = Counter()
         self.has_failed = False
+        self.exit: SystemExit | None = None
+        """What a callback raised to end the process, as Ray Tune's `report` does. It waits until the run has saved."""
+        self.on_exit: Callable[[str], None] = lambda _: None
+        self._exited: set[str] = set()
         self.by_name: dict[str, Any] = {}
         for callback in callbacks:  # named by kind, so that adding another kind moves nobody's state
             kind = getattr(callback, "__name__", type(callback).__name__)
@@ -36,9 +40,15 @@ class Callbacks:
         """Tell every callback, even if one raises. Returns the first reason to stop."""
         reasons, errors = [], []
         for name, callback in self.by_name.items():
+            if name in self._exited:  # Tune would never answer another report
+                continue
             try:
                 with _blaming(name, f"on {type(event).__name__}"):
                     answer = callback(event)
+            except SystemExit as request:
+                self.exit = self.exit or request
+                self._exited.add(name)
+                self.on_exit("an exit from a callback")
             except Exception as error:
                 errors.append(error)
             else:

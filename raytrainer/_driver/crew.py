@@ -5,7 +5,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from raytrainer._checkpoint.format import Receipt
 from raytrainer._data.feed import View
-from raytrainer._driver.snapshots import Seat
+from raytrainer._driver.snapshots import HeldSnapshot, Seat
 from raytrainer._driver.worker import Pulse, Span, Worker
 from raytrainer._engine.group import Rendezvous
 from raytrainer._engine.profile import Profile
@@ -47,11 +47,16 @@ class Crew(Protocol):
     def train(self, span: Span, on_pulse: Callable[[Pulse], bool]) -> Profile | None:
         """Run the span. Where `on_pulse` returns true, all workers stop soon, at one step."""
 
-    def begin_save(self, folder: Location) -> Callable[[], list[Receipt] | None]:
+    def begin_save(
+        self, folder: Location, snapshot: HeldSnapshot | None
+    ) -> Callable[[], list[Receipt] | None]:
         """Returns a function that gives the receipts once every part is written."""
 
     def watch(self) -> None:
         """Look after the workers while the driver waits for something else."""
+
+    def post_mortem(self) -> str:
+        """What is known of the workers that were lost last: what each was doing, and how it ended."""
 
 
 class LocalCrew:
@@ -78,10 +83,15 @@ class LocalCrew:
     def train(self, span: Span, on_pulse: Callable[[Pulse], bool]) -> Profile | None:
         return self.each(Worker.train, span, lambda: on_pulse(self._worker.pulse()))[0]
 
-    def begin_save(self, folder: Location) -> Callable[[], list[Receipt] | None]:
-        self.each(Worker.begin_save, folder)
-        receipt = self._worker.receipt
-        return lambda: [receipt.result()] if receipt.done() else None
+    def begin_save(
+        self, folder: Location, snapshot: HeldSnapshot | None
+    ) -> Callable[[], list[Receipt] | None]:
+        self.each(Worker.begin_save, folder, snapshot)
+        receipts = self._worker.receipts
+        return lambda: receipts.result() if receipts.done() else None
 
     def watch(self) -> None:
         pass
+
+    def post_mortem(self) -> str:
+        return ""

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 import torch
@@ -65,6 +65,20 @@ def check_changes(before: Facts, now: Facts, allowed: Collection[str], name: str
         + "\n".join(lines)
         + f"\nUndo the change, choose another Run.name, or accept it with Run(allow_changes={names})."
     )
+
+
+def resume_remedy(advice: str) -> str:
+    """What else it takes to follow advice that names fields of the plan, in a run that has checkpoints."""
+    named = re.findall(r"\bPlan[.(](\w+)", advice)
+    names = [
+        f"plan.{each.name}"
+        for each in fields(Plan)
+        if each.name in named and f"plan.{each.name}" not in LIMITS
+    ]
+    names += ["optimizer"] * ("lower the learning rate" in advice)
+    if not names:
+        return ""
+    return f" This run has checkpoints, so accept such a change with Run(allow_changes={names})."
 
 
 def has_grown(before: Facts, now: Facts) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 SCHEMA = pa.schema(
     {
@@ -43,6 +44,21 @@ class History:
         if not self._loose:
             return self._table
         return pa.concat_tables([self._table, pa.table(list(zip(*self._loose, strict=True)), schema=SCHEMA)])
+
+    def validated_at(self, step: int) -> dict[str, float]:
+        """That step's validation metrics, if it had any."""
+        points = self.table().filter(pc.field("step") == step).to_pylist()
+        return {point["key"]: point["value"] for point in points if point["key"].startswith("valid/")}
+
+    def curve(self, key: str) -> dict[int, float]:
+        """One key's values, by step."""
+        points = self.table().filter(pc.field("key") == key)
+        return dict(zip(points["step"].to_pylist(), points["value"].to_pylist(), strict=True))
+
+    def last_steps(self) -> dict[int, int]:
+        """The last recorded step of each epoch."""
+        last = self.table().group_by("epoch", use_threads=False).aggregate([("step", "max")])
+        return dict(zip(last["epoch"].to_pylist(), last["step_max"].to_pylist(), strict=True))
 
     def last_values(self) -> dict[str, float]:
         last = self.table().group_by("key", use_threads=False).aggregate([("value", "last")])

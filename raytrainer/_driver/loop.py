@@ -1,5 +1,6 @@
 """The epoch loop. It hands out runs of steps, so it is never on a step's critical path."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
@@ -8,6 +9,7 @@ from raytrainer._data.feed import Feed, View
 from raytrainer._data.steps import total_steps
 from raytrainer._driver.books import Progress
 from raytrainer._driver.crew import Crew
+from raytrainer._driver.facts import resume_remedy
 from raytrainer._driver.model_columns import warn_of_no_signature
 from raytrainer._driver.recovery import Regrouper
 from raytrainer._driver.reminder import awaiting_data
@@ -19,7 +21,9 @@ from raytrainer._driver.speed import Speedometer
 from raytrainer._driver.triggers import Trigger
 from raytrainer._driver.validation import Validator
 from raytrainer._driver.worker import Pulse, Span, Worker
-from raytrainer._errors import Error, WorkersLostError
+from raytrainer._errors import Error, NonFiniteUpdateError, NoUpdatesError, TaskError, WorkersLostError
+
+log = logging.getLogger(__name__)
 
 _STEPS_BEFORE_PROFILE, _PROFILED_STEPS = 2, 5
 
@@ -46,6 +50,7 @@ class Driver:
         self._speed = Speedometer()
         self._started = False
         self._spans = 0
+        self._undone: dict[tuple[int, int], str] = {}
         self._profile_from: int | None = None
 
     @property
@@ -62,6 +67,8 @@ class Driver:
             with suppress(Error):  # the first cause is the one to show
                 if isinstance(error, Error):
                     self._saver.salvage(patience=self._session.cluster.hang_timeout)
+            if isinstance(error, TaskError):
+                error.args = (f"{error}{self._how_to_go_on(error)}",)
             with suppress(Error):
                 self._end(
                     "interrupted" if isinstance(error, StopNow | KeyboardInterrupt | SystemExit) else "failed"
@@ -84,6 +91,23 @@ class Driver:
             except WorkersLostError as loss:
                 self._validator.unsaved_best = False
                 self._regrouper.lost(loss)
+            except NonFiniteUpdateError as error:
+                index, call, weight = error.args
+                log.warning(
+                    "Step %d left %s not finite, so the run goes back and skips it.", index + 1, weight
+                )
+                self._undone[index, call] = weight
+                self._regrouper.roll_back()
+
+    def _how_to_go_on(self, error: TaskError) -> str:
+        if not isinstance(error, NoUpdatesError):
+            return resume_remedy(str(error)) if self._saver.kept.latest else ""
+        if not (name := self._saver.kept.last_before(self._books.skipping_since)):
+            return ""
+        return (
+            f" The last checkpoint from before the skipping is {self._session.store.locate(name)}. To go on from "
+            "it with other settings, pass it as Run.resume_from under a new Run.name."
+        )
 
     def _advance(self) -> None:
         step, ends_epoch = self._progress.step, False
@@ -156,7 +180,14 @@ class Driver:
             self._spans += 1
             profiled = self._profile_from is not None and progress.step >= self._profile_from
             span = Span(
-                self._spans, view, progress.step, progress.position, self._steps_to_boundary(), profiled
+                self._spans,
+                view,
+                progress.step,
+                progress.position,
+                self._steps_to_boundary(),
+                profiled,
+                progress.epochs,
+                self._undone,
             )
             if profile := self._crew.train(span, self._on_pulse):
                 self._profile_from = None
@@ -208,7 +239,8 @@ class Driver:
     def _summarize(self, *, ends_epoch: bool) -> None:
         if self._progress.summarized_step != self._progress.step:
             self._log_steps()
-            self._books.log_epoch(self._crew.each(Worker.train_metrics, ends_epoch)[0])
+            scores = self._crew.each(Worker.train_metrics, ends_epoch)[0]
+            self._books.log_epoch(self._session.log_scores("train/", scores))
 
     def _save(self) -> None:
         self._saver.save(self._crew, self._session.record(), best=self._validator.unsaved_best)
@@ -248,6 +280,7 @@ class Driver:
             self._crew.device,
             self._books.history.table(),
             self._saver.locations(),
+            finished=(self._progress.stop_reason or "completed") if self._progress.concluded else None,
         )
         for reporter in session.reporters:
             reporter.started(opening)

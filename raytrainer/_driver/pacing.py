@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections import deque
+from collections.abc import Callable
 
 from raytrainer._errors import ClusterError
 
@@ -61,12 +62,13 @@ class FailureBudget:
         self._failures = 0
         self._furthest_step = -1
 
-    def spend(self, step: int, cause: str) -> None:
+    def spend(self, step: int, cause: str, post_mortem: Callable[[], str]) -> None:
         self._failures = 1 if step > self._furthest_step else self._failures + 1
         self._furthest_step = max(self._furthest_step, step)
         if self._failures > self._max_restarts:
             raise ClusterError(
-                f"Giving up at step {self._furthest_step}: {cause}. That makes {self._failures} in a row "
-                f"without progress, and Cluster.max_restarts is {self._max_restarts}. Look at the nodes' "
-                "memory and logs. The same command goes on from the last checkpoint."
+                f"Giving up: {cause}. That makes {self._failures} in a row without progress, and "
+                f"Cluster.max_restarts is {self._max_restarts}.{post_mortem()}\nIf the same rows fail each time, "
+                "look at those. Otherwise look at the nodes' memory and logs. The same command goes on from the "
+                "last checkpoint."
             )

@@ -15,12 +15,12 @@ from raytrainer._callbacks import watched_by
 from raytrainer._data.feed import View
 from raytrainer._driver.books import Bookmark
 from raytrainer._driver.crew import Crew
-from raytrainer._driver.facts import facts_of_validation, has_grown
+from raytrainer._driver.facts import facts_of_validation
 from raytrainer._driver.origin import Start, identify, naming_the_remedy
 from raytrainer._driver.pacing import FailureBudget, SnapshotPacer
 from raytrainer._driver.result import Recovery
 from raytrainer._driver.session import Session
-from raytrainer._driver.snapshots import choose_keepers, locate_parts
+from raytrainer._driver.snapshots import HeldSnapshot, choose_keepers, locate_parts
 from raytrainer._driver.worker import Worker
 from raytrainer._engine.description import plateau_modes
 from raytrainer._errors import DamagedError, WorkersLostError
@@ -95,8 +95,13 @@ class Regrouper:
         self.formed = False
         log.warning("Lost the group at step %d: %s.", session.books.progress.step, loss)
         session.saver.salvage(patience=0)
-        self._budget.spend(session.books.progress.step, str(loss))
+        self._budget.spend(session.books.progress.step, str(loss), self._crew.post_mortem)
         self._disrupt(str(loss), self._last_step_at)
+
+    def roll_back(self) -> None:
+        """The workers' state is spoiled, though none was lost. Any save under way is from before that."""
+        self.formed = False
+        self._session.saver.salvage(patience=self._session.cluster.hang_timeout)
 
     def regroup(self, idle: Callable[[], None]) -> None:
         """Afterwards the group is formed, unless it had too few workers and must try again."""
@@ -109,13 +114,15 @@ class Regrouper:
             1 if rescuing else crew.least, idle if session.identity else self._taking_over(idle)
         )
         self._form()
-        loaded = self._load_snapshot()
+        held = self._return_to_snapshot()
         if len(crew.seats) < crew.least:
-            if loaded:
-                self._save_now()
+            if held:  # so few may lack the memory to load it
+                self._save_now(held)
             self._keep(None)
             return
-        while not loaded and not self._load_from_storage():
+        if held:
+            crew.each(Worker.load_snapshot, held)
+        while not held and not self._load_from_storage():
             self._form()
         self.formed, workers_before, self._workers = True, self._workers, len(crew.seats)
         if not session.cluster.snapshots:
@@ -151,22 +158,22 @@ class Regrouper:
                 facts_of_validation(session.run, bool(self.plateau_modes or stoppers)) | description
             )
 
-    def _load_snapshot(self) -> bool:
+    def _return_to_snapshot(self) -> HeldSnapshot | None:
+        """Wind the driver's state back to the last snapshot, if that is whole and no older than the checkpoint."""
         snapshot, session = self._snapshot, self._session
         if snapshot is None or snapshot.bookmark.step < (session.saver.saved_step or 0):
-            return False
+            return None
         holders = locate_parts(self._crew.each(Worker.snapshot_parts, snapshot.number), snapshot.parts)
         if holders is None:
-            return False
-        self._crew.each(Worker.load_snapshot, snapshot.number, holders)
+            return None
         session.books.return_to(snapshot.bookmark)
-        return True
+        return HeldSnapshot(snapshot.number, holders)
 
     def _load_from_storage(self) -> bool:
         """False if it must be tried again, from another checkpoint."""
         session = self._session
         self._keep(None)
-        listed, start = session.store.names(), session.origin.start()
+        listed, start = session.store.committed_names(), session.origin.start()
         try:
             self._load(start)
         except DamagedError as damage:
@@ -178,9 +185,10 @@ class Regrouper:
         if not session.identity:
             # Only now, so that a refused command doesn't stop the driver that is running.
             token = session.store.claim()
-            if session.store.names() != listed:  # that driver has saved again meanwhile
+            if session.store.committed_names() != listed:  # that driver has saved again meanwhile
                 return False
             session.identity = identify(start, session.name, token, session.facts)
+            session.store.remove_leftovers()
         return True
 
     def _load(self, start: Start | None) -> None:
@@ -192,11 +200,7 @@ class Regrouper:
                 log.warning("%s", trap)
             session.return_to(None)
             return
-        changes = session.origin.check(start, session.facts)
-        self._crew.each(Worker.load_checkpoint, start.checkpoint, changes)
-        session.return_to(start)
-        if has_grown(start.checkpoint.manifest["facts"], session.facts):
-            session.books.progress.concluded, session.books.progress.stop_reason = False, None
+        self._crew.each(Worker.load_checkpoint, start.checkpoint, session.changes_since(start))
 
     def _hand_over(self) -> None:
         session, crew = self._session, self._crew
@@ -206,10 +210,10 @@ class Regrouper:
         else:
             self._take_snapshot()
 
-    def _save_now(self) -> None:
+    def _save_now(self, snapshot: HeldSnapshot | None = None) -> None:
         session = self._session
         if session.books.progress.step != session.saver.saved_step:
-            session.saver.save(self._crew, session.record())
+            session.saver.save(self._crew, session.record(), snapshot=snapshot)
             session.saver.settle(self._crew.watch)
 
     def _snapshot_is_due(self) -> bool:

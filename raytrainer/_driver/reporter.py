@@ -26,6 +26,8 @@ class Opening:
     device: str
     history: pa.Table
     checkpoints: list[Location]
+    finished: str | None = None
+    """Why the run had ended before this attempt, which so trains nothing."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,12 @@ class Reporter:
     def started(self, opening: Opening) -> None: ...
 
     def advanced(self, status: Status) -> None: ...
+
+    def summing(self, terms: tuple[str, ...]) -> None:
+        """The loss is the sum of these."""
+
+    def attached(self, file: Location, folder: str) -> None:
+        """The run has written this file, which belongs in that folder beside its metrics."""
 
     def logged(self, points: list[Point]) -> None: ...
 

@@ -1,9 +1,9 @@
 """Takes a checkpoint from the workers' copies to its commit, while training goes on."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -16,9 +16,11 @@ from raytrainer._data.order import ORDER_VERSION
 from raytrainer._driver.background import in_background
 from raytrainer._driver.books import Bookmark, Books
 from raytrainer._driver.crew import Crew
+from raytrainer._driver.history import History
 from raytrainer._driver.reminder import reminding
 from raytrainer._driver.reporter import Reporter
-from raytrainer._errors import WorkersLostError
+from raytrainer._driver.snapshots import HeldSnapshot
+from raytrainer._errors import Error, WorkersLostError
 from raytrainer._storage import Location
 
 _CLAIM_CHECK_SECONDS = 5.0
@@ -62,12 +64,21 @@ class Saver:
             self.kept = Kept(tuple(kept["recent"]), kept["best"]).among(self._store.usable_names())
             self.saved_step = checkpoint.manifest["step"]
 
-    def save(self, crew: Crew, record: dict[str, Any], *, best: bool = False) -> None:
+    def save(
+        self, crew: Crew, record: dict[str, Any], *, best: bool = False, snapshot: HeldSnapshot | None = None
+    ) -> None:
+        """The workers' present state, or a snapshot of which they hold the parts."""
         self.settle(crew.watch)
         progress = self._books.progress
         name = self._store.next_name(progress.step)
         again = progress.step == self.saved_step
-        kept = self.kept.add(name, keep_last=self._keep_last, best=best, replaces_latest=again)
+        kept = self.kept.add(
+            name,
+            keep_last=self._keep_last,
+            best=best,
+            replaces_latest=again,
+            skipping_since=self._books.skipping_since,
+        )
         record = {
             "step": progress.step,
             "epochs": progress.epochs,
@@ -77,9 +88,9 @@ class Saver:
             "kept": asdict(kept),
             **record,
         }
-        self._pending = _Pending(
-            name, kept, self._books.mark(), record, crew.begin_save(self._store.locate(name))
-        )
+        with self._discarding_on_failure(name):
+            receipts = crew.begin_save(self._store.locate(name), snapshot)
+        self._pending = _Pending(name, kept, self._books.mark(), record, receipts)
 
     def poll(self) -> None:
         """Move the save along without waiting. Raises what went wrong in the background."""
@@ -88,17 +99,21 @@ class Saver:
         if pending is None:
             return
         self._pending = None  # it stays dropped if anything below raises
-        if pending.commit is None and (receipts := pending.receipts()) is not None:
-            pending.commit = in_background(lambda: self._commit(pending, receipts))
-        if pending.commit is None or not pending.commit.done():
-            self._pending = pending
-            return
-        pending.commit.result()
+        with self._discarding_on_failure(pending.name):
+            if pending.commit is None and (receipts := pending.receipts()) is not None:
+                pending.commit = in_background(lambda: self._commit(pending, receipts))
+            if pending.commit is None or not pending.commit.done():
+                self._pending = pending
+                return
+            pending.commit.result()
         self.kept, self.saved_step = pending.kept, pending.bookmark.step
         for reporter in self._reporters:
             reporter.saved(self.locations())
+        step, history = pending.bookmark.step, History(pending.bookmark.history)
         path, best = str(self._store.locate(pending.name)), pending.kept.best == pending.name
-        self._books.emit(events.CheckpointSaved(step=pending.bookmark.step, path=path, best=best))
+        self._books.emit(
+            events.CheckpointSaved(step=step, path=path, best=best, metrics=history.validated_at(step))
+        )
 
     def settle(self, idle: Callable[[], None]) -> None:
         idle = reminding(
@@ -116,11 +131,21 @@ class Saver:
 
         def give_up_when_late() -> None:
             if self._pending and self._pending.commit is None and time.monotonic() >= deadline:
-                self._pending = None
+                name, self._pending = self._pending.name, None
+                self._store.discard(name)
 
         with suppress(WorkersLostError):
             self.settle(give_up_when_late)
         return self.kept != earlier
+
+    @contextmanager
+    def _discarding_on_failure(self, name: str) -> Iterator[None]:
+        """Half a checkpoint is of no use, and may take the room that the next one needs."""
+        try:
+            yield
+        except (Error, WorkersLostError):
+            self._store.discard(name)
+            raise
 
     def _commit(self, pending: _Pending, receipts: list[Receipt]) -> None:
         self._store.check_claim()

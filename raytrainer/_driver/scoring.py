@@ -12,8 +12,9 @@ from raytrainer._driver.crew import Crew
 from raytrainer._driver.worker import Worker
 from raytrainer._engine.group import Rendezvous
 from raytrainer._engine.replica import Replica, build_task
-from raytrainer._engine.state import load_weights
+from raytrainer._engine.results import flatten
 from raytrainer._engine.task import Task
+from raytrainer._engine.weights import load_weights
 from raytrainer._errors import ClusterError, WorkersLostError
 from raytrainer._settings import Plan
 
@@ -60,11 +61,13 @@ def score(crew: Crew, view: View, max_restarts: int) -> dict[str, float]:
         try:
             crew.await_workers(crew.least, lambda: None)
             crew.form(None, view)
-            return crew.each(Worker.validate, "", view)[0]
+            scores = crew.each(Worker.validate, "", view)[0]
+            return {k: v for key, score in scores.items() for k, v in flatten(key, score).items()}
         except WorkersLostError as loss:
             if (failures := failures + 1) > max_restarts:
                 raise ClusterError(
                     f"Giving up the evaluation: {loss}. That makes {failures} in a row, and Cluster.max_restarts "
-                    f"is {max_restarts}. Look at the nodes' memory and logs."
+                    f"is {max_restarts}.{crew.post_mortem()}\nIf the same rows fail each time, look at those. "
+                    "Otherwise look at the nodes' memory and logs."
                 ) from None
             log.warning("Lost the group, so the evaluation starts again: %s.", loss)

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM: the first asks for a clean stop, and a second Ctrl-C ends the run at once."""
+"""Ctrl-C, SIGTERM and SIGHUP: the first asks for a clean stop, and a second Ctrl-C ends the run at once."""
 
 import logging
 import signal
@@ -12,8 +12,6 @@ from types import FrameType
 from raytrainer._driver.background import in_background
 
 log = logging.getLogger(__name__)
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class StopNow(BaseException):
@@ -29,7 +27,7 @@ class Signals:
 
     @contextmanager
     def handled(self) -> Iterator[None]:
-        before = {number: signal.getsignal(number) for number in _SIGNALS}
+        before = {number: signal.getsignal(number) for number in _stop_signals()}
         announced = in_background(self._announce)
         self.install()
         try:
@@ -52,7 +50,7 @@ class Signals:
 
     def install(self) -> None:
         """Call it again after `ray.init()`, which replaces the SIGTERM handler."""
-        for number in _SIGNALS if _on_main_thread() else ():
+        for number in _stop_signals() if _on_main_thread() else ():
             signal.signal(number, self._handle)
 
     def receive(self, what: str) -> None:
@@ -72,6 +70,12 @@ class Signals:
         if self.received and number == signal.SIGINT:  # supervisors repeat SIGTERM, and mean no more by it
             raise KeyboardInterrupt
         self.receive(signal.Signals(number).name)
+
+
+def _stop_signals() -> list[signal.Signals]:
+    """`nohup` ignores SIGHUP, and the run must then outlive its terminal."""
+    hangup = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hangup]
 
 
 def _on_main_thread() -> bool:

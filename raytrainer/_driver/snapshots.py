@@ -22,6 +22,15 @@ class Seat:
     leaving: bool = False
 
 
+@dataclass(frozen=True)
+class HeldSnapshot:
+    """A snapshot whose parts all still exist."""
+
+    number: int
+    holders: list[int]
+    """For each part, a rank that holds it."""
+
+
 def choose_keepers(seats: Sequence[Seat]) -> list[int | None]:
     """For each rank, who keeps the second copy: a worker that stays, and on another node if possible."""
     staying = [rank for rank, seat in enumerate(seats) if not seat.leaving]
@@ -71,11 +80,15 @@ class SnapshotShelf:
     def held(self, number: int) -> list[int]:
         return list(self._snapshots.get(number, {}))
 
-    def open(self, number: int, group: Group, holders: Sequence[int]) -> Parts:
+    def served_by(self, rank: int, snapshot: HeldSnapshot) -> dict[int, memoryview]:
+        here = self._snapshots.get(snapshot.number, {})
+        return {part: here[part] for part, holder in enumerate(snapshot.holders) if holder == rank}
+
+    def open(self, snapshot: HeldSnapshot, group: Group) -> Parts:
         """All workers must open it, and fetch from it, together: each serves the others' requests."""
-        here = self._snapshots.get(number, {})
+        here, holders = self._snapshots.get(snapshot.number, {}), snapshot.holders
         served = [
-            (part, header_of(here[part]).hex()) for part, holder in enumerate(holders) if holder == group.rank
+            (part, header_of(each).hex()) for part, each in self.served_by(group.rank, snapshot).items()
         ]
         headers = dict(pair for share in group.share(served) for pair in share)
 

@@ -14,12 +14,14 @@ from raytrainer._errors import ConfigError
 
 log = logging.getLogger(__name__)
 
+_MOST_KEYS_SHOWN = 20
+
 
 class Validator:
     def __init__(self, session: Session, crew: Crew, sets: Mapping[str, View]) -> None:
         """`sets` is keyed by the prefix of each set's metrics."""
         self._session, self._crew, self._sets = session, crew, sets
-        self._plateau = False
+        self._plateau = self._told_of_no_best = False
         self.unsaved_best = False
         """Whether the current step is the best so far, and still to be saved."""
 
@@ -40,14 +42,12 @@ class Validator:
         progress, plateau = books.progress, self._plateau and scheduled
         if not self._sets or progress.validated_step == progress.step:
             return
-        scores = {
-            prefix + name: value
-            for prefix, view in self._sets.items()
-            for name, value in self._crew.each(Worker.validate, prefix, view)[0].items()
-        }
+        scores: dict[str, float] = {}
+        for prefix, view in self._sets.items():
+            scores |= self._session.log_scores(prefix, self._crew.each(Worker.validate, prefix, view)[0])
         progress.validated_step = progress.step
         books.record(scores)
-        key = run.monitor or f"{next(iter(self._sets))}loss"
+        key = self._session.monitor.key
         if run.monitor or plateau or key in scores:
             value = monitored(key, scores, "Run.monitor")
             if math.isnan(value):
@@ -56,4 +56,12 @@ class Validator:
                 progress.best, self.unsaved_best = value, True
             if plateau:
                 self._crew.each(Worker.observe, value)
+        elif not self._told_of_no_best:
+            self._told_of_no_best = True
+            log.warning(
+                "Validation reports no %s, so no best checkpoint is kept. Set Run.monitor and Run.mode. "
+                "Its keys are: %s.",
+                key,
+                ", ".join(list(scores)[:_MOST_KEYS_SHOWN]) or "none",
+            )
         books.emit(events.Validated(step=progress.step, epoch=progress.epoch, metrics=scores))

@@ -8,10 +8,10 @@ import math
 import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Literal
 
@@ -22,10 +22,11 @@ from raytrainer._checkpoint.parts import serialize
 from raytrainer._data.feed import View
 from raytrainer._data.loader import Columns, Loader
 from raytrainer._data.steps import cut, deal, micro_batches
+from raytrainer._driver.activity import ActivityReporter
 from raytrainer._driver.background import in_background
 from raytrainer._driver.blame import blaming, missing_column_hint
 from raytrainer._driver.model_columns import ModelColumns, find_model_columns
-from raytrainer._driver.snapshots import SnapshotShelf
+from raytrainer._driver.snapshots import HeldSnapshot, SnapshotShelf
 from raytrainer._driver.spares import Spares
 from raytrainer._engine import state
 from raytrainer._engine.batches import StepRows
@@ -36,10 +37,13 @@ from raytrainer._engine.engine import Engine
 from raytrainer._engine.group import Group, Rendezvous
 from raytrainer._engine.profile import Profile, profiling
 from raytrainer._engine.replica import Replica, build_task
-from raytrainer._engine.step import StepReport
+from raytrainer._engine.results import Scores
+from raytrainer._engine.step import StepReport, StepSpec
 from raytrainer._engine.task import Task, check_trainable
 from raytrainer._engine.traps import find_traps
+from raytrainer._engine.weights import load_weights
 from raytrainer._settings import Plan
+from raytrainer._state import Changes
 from raytrainer._storage import Location
 
 _TRAIN = ("train",)
@@ -55,6 +59,9 @@ class Span:
     position: int
     most_steps: int | None = None
     profile: bool = False
+    epoch: int = 0
+    undone: Mapping[tuple[int, int], str] = field(default_factory=dict)
+    """See `StepSpec`."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +79,7 @@ class Heartbeat:
 
 
 class Worker:
-    """`heartbeat`, `pulse`, `halt`, `leave` and `receipt` may be called from other threads while it works."""
+    """`heartbeat`, `pulse`, `halt`, `leave` and `receipts` may be called from other threads while it works."""
 
     def __init__(
         self,
@@ -95,10 +102,10 @@ class Worker:
         self._reports: deque[StepReport] = deque()
         self._halted_span = self._left_generation = -1
         self._starved_at = -math.inf
-        self._name, self._doing = "A worker", "building the task"
+        self._name, self._activity = "A worker", ActivityReporter("building the task")
         self._columns: Collection[str] = ()
         self._length_unknown = False
-        self.receipt: Future[Receipt] = Future()
+        self.receipts: Future[list[Receipt]] = Future()
 
     @property
     def engine(self) -> Engine:
@@ -108,7 +115,7 @@ class Worker:
     @contextmanager
     def blaming(self) -> Iterator[None]:
         with (
-            blaming(lambda: f"{self._name}, {self._doing},", self._hint),
+            blaming(lambda: f"{self._name}, {self._activity.doing},", self._hint),
             diagnosing(self._device, lambda: self._group.has_aborted_nccl),
         ):
             yield
@@ -129,7 +136,8 @@ class Worker:
         else:
             self._group.share_memory(self._address)
         task, self._fresh_task = self._build_task() if self._fresh_task is None else self._fresh_task, None
-        self._doing, self._length_unknown = "setting the task up", total_steps is None
+        self._activity.report("setting the task up")
+        self._length_unknown = total_steps is None
         self._replica = Engine(
             task,
             self._plan,
@@ -156,19 +164,19 @@ class Worker:
         """Returns warnings about the task."""
         self.engine.share_initial_weights()
         if initial_weights:
-            state.load_weights(self.engine.task, initial_weights.state(), strict=exact)
+            load_weights(self.engine.task, initial_weights.state(), strict=exact)
         state.check_savable(self.engine)
-        return find_traps(self.engine.task, self.engine.metric_templates)
+        return find_traps(self.engine.task, self.engine.metric_templates, self.engine.optimizers.slots)
 
-    def load_checkpoint(self, checkpoint: Checkpoint, changes: Collection[str]) -> None:
-        self._doing = "loading a checkpoint"
-        if changes:
+    def load_checkpoint(self, checkpoint: Checkpoint, changes: Changes) -> None:
+        self._activity.report("loading a checkpoint")
+        if changes.names:
             self.engine.share_initial_weights()  # for what the checkpoint lacks
         state.restore(self.engine, checkpoint.state(), changes)
 
-    def load_snapshot(self, number: int, holders: Sequence[int]) -> None:
-        self._doing = "loading a snapshot"
-        state.restore(self.engine, self._snapshots.open(number, self._group, holders))
+    def load_snapshot(self, snapshot: HeldSnapshot) -> None:
+        self._activity.report("loading a snapshot")
+        state.restore(self.engine, self._snapshots.open(snapshot, self._group), Changes())
 
     def train(self, span: Span, after_step: Callable[[], bool] = lambda: False) -> Profile | None:
         """Take the span's steps, or fewer if all agree to halt or `after_step` says so."""
@@ -180,9 +188,13 @@ class Worker:
         self._stopwatch.restart()
         with self._reading(_TRAIN, span.view, mine) as loaded, watching as profile:
             for step, (parts, shares) in enumerate(self._layouts(span), span.step):
-                self._doing = f"in step {step + 1}"
+                own = [parts[index] for index in shares[group.rank]]
+                self._activity.report(f"in step {step + 1}", span.view, own)
                 rows = StepRows(tuple(map(len, parts)), shares, {i: next(loaded) for i in shares[group.rank]})
-                report = engine.train_step(step, rows, lambda: self._halted_span == span.number)
+                spec = StepSpec(step, span.epoch, span.undone)
+                report = engine.train_step(spec, rows, lambda: self._halted_span == span.number)
+                if engine.side_effects.thorough:
+                    state.check_savable(engine)
                 if group.rank == 0:
                     self._reports.append(report)
                 if after_step() or report.halt:
@@ -190,30 +202,36 @@ class Worker:
                 self._stopwatch.restart()
         return profile
 
-    def train_metrics(self, reset: bool) -> dict[str, float]:
-        self._doing = "computing metrics"
+    def train_metrics(self, reset: bool) -> Scores:
+        self._activity.report("computing metrics")
         values = self.engine.train_metrics.compute()
         if reset:
             self.engine.train_metrics.reset()
         return values
 
-    def validate(self, name: str, view: View) -> dict[str, float]:
+    def validate(self, name: str, view: View) -> Scores:
         assert self._replica, "the worker has joined no group"
-        self._doing = "validating"
+        self._activity.report("validating")
         spans = list(cut(range(view.stop), self._plan.micro_batch_size or self._plan.batch_size))
         share = deal(len(spans), self._group.size)[self._group.rank]
+
+        def announced(loaded: Iterator[Columns]) -> Iterator[tuple[int, int, Columns]]:
+            for index in share:
+                self._activity.report("validating", view, [spans[index]])
+                yield index, len(spans[index]), next(loaded)
+
         with self._reading(("valid", name), view, spans[share.start : share.stop]) as loaded:
-            return self._replica.validate((index, len(spans[index]), next(loaded)) for index in share)
+            return self._replica.validate(announced(loaded))
 
     def model_columns(self, head: View) -> ModelColumns | None:
-        self._doing = "predicting the first training rows"
+        self._activity.report("predicting the first training rows")
         return find_model_columns(self.engine, self._sample(head)) if self._group.rank == 0 else None
 
     def observe(self, monitored: float) -> None:
         self.engine.optimizers.observe(monitored)
 
     def take_snapshot(self, number: int, keepers: Sequence[int | None]) -> None:
-        self._doing = "saving its state"
+        self._activity.report("saving its state")
         self._snapshots.add(number, self._copy_part(), self._group, keepers)
 
     def keep_snapshot(self, number: int | None) -> None:
@@ -224,12 +242,17 @@ class Worker:
     def snapshot_parts(self, number: int) -> list[int]:
         return self._snapshots.held(number)
 
-    def begin_save(self, folder: Location) -> None:
-        """Training stalls for one copy of this worker's part. `receipt` resolves once it is written."""
-        self._doing = "saving its state"
-        state.check_replicas(self.engine)
-        content, rank = self._copy_part(), self._group.rank
-        self.receipt = in_background(lambda: write_part(folder, rank, content))
+    def begin_save(self, folder: Location, snapshot: HeldSnapshot | None) -> None:
+        """Training stalls for one copy of this worker's part. `receipts` resolves once it is written.
+
+        A snapshot's parts are already a checkpoint's files, so they are written as they are.
+        """
+        self._activity.report("saving its state")
+        if snapshot is None:
+            state.check_replicas(self.engine)
+        rank = self._group.rank
+        parts = self._snapshots.served_by(rank, snapshot) if snapshot else {rank: self._copy_part()}
+        self.receipts = in_background(lambda: [write_part(folder, *part) for part in parts.items()])
 
     def halt(self, span: int) -> None:
         self._halted_span = span
@@ -246,12 +269,13 @@ class Worker:
         return Pulse(reports, peak_memory(self._device))
 
     def _copy_part(self) -> memoryview:
-        return serialize(state.capture(self.engine), self._spares.lend)
+        with state.captured(self.engine) as part:
+            return serialize(part, self._spares.lend)
 
     def _enter(self, at: Rendezvous) -> None:
         self.leave()
         self._reports.clear()
-        self._name, self._doing = f"The worker of rank {at.rank}", "joining its group"
+        self._name, self._activity = f"The worker of rank {at.rank}", ActivityReporter("joining its group")
         if is_gpu(self._device):  # what an abort has broken must show now, or the task would be blamed for it
             torch.accelerator.synchronize(self._device)
         self._free_replica()
@@ -259,6 +283,7 @@ class Worker:
         if at.generation <= self._left_generation:
             self.leave()
         self._group.connect(at, self._address)
+        self._activity.connect(at)
 
     def _free_replica(self) -> None:
         """Before NCCL and the next task ask for memory. A collection is slow, so only where it is needed."""
@@ -271,7 +296,7 @@ class Worker:
                 gc.collect()
 
     def _build_task(self) -> Task:
-        self._doing = "building the task"
+        self._activity.report("building the task")
         task = build_task(self._make_task, self._plan, self._device)
         check_trainable(type(task))
         return task

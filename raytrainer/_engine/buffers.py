@@ -4,32 +4,48 @@ Every micro-batch starts from the step's buffers, and the first micro-batch's re
 knows nothing of the worker count. Non-persistent buffers count as caches, and are left alone.
 """
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from raytrainer._engine.buckets import broadcast
 from raytrainer._engine.group import Group
+from raytrainer._engine.introspection import is_dense, persistent_buffers, version_of
 from raytrainer._errors import TaskError
 
 # Larger buffers are mostly constant tables and masks, so comparing them is cheaper than sending them.
 _ALWAYS_SENT_BELOW_BYTES = 1 << 16
 
 
+class Layout(NamedTuple):
+    """What another worker must know to make room for a buffer. It survives JSON."""
+
+    shape: list[int]
+    dtype: str
+    on_cpu: bool
+
+
 class Buffers:
+    """A forward pass may write to a buffer, assign it anew, resize it, or fill one that is None."""
+
     def __init__(self, task: nn.Module) -> None:
-        # The one private name of nn.Module in use: state_dict() hides the flag behind hooks and renames.
-        self._slots = {
-            f"{path}.{name}".lstrip("."): (module, name)
-            for path, module in task.named_modules()
-            for name, _ in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set
-        }
-        self._before: dict[str, torch.Tensor] = {}
-        self._kept: dict[str, torch.Tensor] = {}
+        self._slots = persistent_buffers(task)
+        self._built = {name: _layout(self._current(name)) for name in self._slots}
+        self._tensors: dict[str, torch.Tensor | None] = {}
+        self._before: dict[str, torch.Tensor | None] = {}
+        self._kept: dict[str, torch.Tensor | None] = {}
+        self._sparse_versions: dict[str, int] = {}
 
     def begin_step(self) -> None:
+        self._tensors = {name: self._current(name) for name in self._slots}
+        self._sparse_versions = {
+            name: version_of(tensor)
+            for name, tensor in self._tensors.items()
+            if tensor is not None and not is_dense(tensor)
+        }
         self._before, self._kept = self._copy(), {}
 
     def keep(self) -> None:
@@ -37,33 +53,121 @@ class Buffers:
         self._kept = self._copy()
 
     def rewind(self) -> None:
-        self._write(self._before)
+        for name, version in self._sparse_versions.items():
+            tensor = self._current(name)
+            if tensor is None or tensor is not self._tensors[name] or version_of(tensor) != version:
+                raise _sparse_buffer_error(name)
+        for name, value in self._before.items():
+            self._write(name, value)
 
     def changes(self) -> dict[str, torch.Tensor | float]:
         """For each kept buffer, a flag that may still be on the device."""
-        return {
-            name: 1.0 if kept.nbytes < _ALWAYS_SENT_BELOW_BYTES else (kept != self._before[name]).any()
-            for name, kept in self._kept.items()
-        }
+        return {name: _differs(kept, self._before[name]) for name, kept in self._kept.items()}
 
-    def commit(self, changed: Collection[str], source: int, group: Group) -> None:
-        """Give every worker the result that `source` kept."""
-        self._write({name: self._kept[name] for name in changed if group.rank == source})
-        broadcast(group, [self._current(name) for name in changed], source)
+    def kept_layout(self, name: str) -> Layout | None:
+        return _layout(self._kept[name])
 
-    def _current(self, name: str) -> torch.Tensor:
-        return getattr(*self._slots[name])  # looked up each time: a forward pass may assign a new tensor
+    def overflows(self) -> list[torch.Tensor]:
+        """Flags, which may still be on the device, for whether a kept buffer is no longer finite."""
+        groups = defaultdict[Any, list[tuple[torch.Tensor, torch.Tensor]]](list)
+        for name, (before, kept) in self._kept_floats().items():
+            small = kept.nbytes < _ALWAYS_SENT_BELOW_BYTES  # they are joined, to save kernel launches
+            groups[(kept.dtype, kept.device) if small else name].append((before.flatten(), kept.flatten()))
+        return [_overflowed(*map(torch.cat, zip(*pairs, strict=True))) for pairs in groups.values()]
 
-    def _copy(self) -> dict[str, torch.Tensor]:
-        return {name: self._current(name).detach().clone() for name in self._slots}
+    def overflowed_names(self) -> list[str]:
+        return [name for name, pair in self._kept_floats().items() if _overflowed(*pair)]
 
-    def _write(self, values: dict[str, torch.Tensor]) -> None:
-        for name, value in values.items():
-            buffer = self._current(name)
-            if (buffer.shape, buffer.dtype) != (value.shape, value.dtype):
-                raise TaskError(
-                    f"A forward pass changed the buffer {name} from {value.dtype} {tuple(value.shape)} to "
-                    f"{buffer.dtype} {tuple(buffer.shape)}. Keep its shape and type fixed, or register it "
-                    "with persistent=False if it is only a cache."
-                )
-            buffer.detach().copy_(value)
+    def commit(self, changed: Mapping[str, Any], source: int, group: Group, device: torch.device) -> None:
+        """Give every worker the result that `source` kept. `changed` has each buffer's `kept_layout`."""
+        for name, layout in changed.items():
+            if group.rank == source:
+                self._write(name, self._kept[name])
+            elif (wanted := layout and Layout(*layout)) != _layout(self._current(name)):
+                setattr(*self._slots[name], _allocate(wanted, device) if wanted else None)
+        broadcast(group, [each for name in changed if (each := self._current(name)) is not None], source)
+
+    def resized(self) -> list[str]:
+        """The buffers that differ in shape or type from those of a task that was just built."""
+        return [name for name, built in self._built.items() if _layout(self._current(name)) != built]
+
+    def _current(self, name: str) -> torch.Tensor | None:
+        return getattr(*self._slots[name])
+
+    def _copy(self) -> dict[str, torch.Tensor | None]:
+        tensors = {name: self._current(name) for name in self._slots if name not in self._sparse_versions}
+        for name, tensor in tensors.items():
+            if tensor is not None and not is_dense(tensor):
+                raise _sparse_buffer_error(name)
+        return {name: None if each is None else each.detach().clone() for name, each in tensors.items()}
+
+    def _write(self, name: str, value: torch.Tensor | None) -> None:
+        """Into the step's first tensor: one that a forward pass assigned may be a view of anything."""
+        tensor = self._tensors[name]
+        if tensor is not None and value is not None and _is_laid_out_alike(tensor, value):
+            tensor.detach().copy_(value)
+        else:
+            tensor = None if value is None else value.clone()
+        if self._current(name) is not tensor:
+            setattr(*self._slots[name], tensor)
+
+    def _kept_floats(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        """Each one before and after. One that is new or resized counts as having been finite."""
+        pairs = {}
+        for name, kept in self._kept.items():
+            if kept is not None and kept.is_floating_point() and kept.itemsize > 1:
+                before = self._before[name]
+                comparable = before is not None and _is_laid_out_alike(before, kept)
+                pairs[name] = (before if before is not None and comparable else torch.zeros_like(kept), kept)
+        return pairs
+
+
+def materialize_views(task: nn.Module) -> None:
+    """`meshgrid` and `expand` give tensors whose elements share memory, so that nothing can be loaded into them."""
+    for tensor in [*task.parameters(), *task.buffers()]:
+        if is_dense(tensor) and not nn.parameter.is_lazy(tensor) and _overlaps_itself(tensor):
+            tensor.data = tensor.detach().contiguous()
+
+
+def _overlaps_itself(tensor: torch.Tensor) -> bool:
+    steps = [
+        (size - 1, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1
+    ]
+    span = 1 + sum(count * stride for count, stride in steps)
+    return span < tensor.numel() or any(stride == 0 for _, stride in steps)
+
+
+def _layout(tensor: torch.Tensor | None) -> Layout | None:
+    if tensor is None:
+        return None
+    return Layout(list(tensor.shape), str(tensor.dtype).removeprefix("torch."), tensor.is_cpu)
+
+
+def _allocate(layout: Layout, device: torch.device) -> torch.Tensor:
+    return torch.empty(
+        layout.shape, dtype=vars(torch)[layout.dtype], device="cpu" if layout.on_cpu else device
+    )
+
+
+def _is_laid_out_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.shape == other.shape and one.dtype == other.dtype and one.device == other.device
+
+
+def _differs(kept: torch.Tensor | None, before: torch.Tensor | None) -> torch.Tensor | float:
+    if kept is None or before is None:
+        return float(kept is not before)
+    if kept.nbytes < _ALWAYS_SENT_BELOW_BYTES or not _is_laid_out_alike(kept, before):
+        return 1.0
+    return (kept != before).any()
+
+
+def _overflowed(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+    """Only values that were finite count, since masks and running extremes hold infinities on purpose."""
+    return (before.isfinite() & ~after.isfinite()).any()
+
+
+def _sparse_buffer_error(name: str) -> TaskError:
+    return TaskError(
+        f"A forward pass changed the sparse buffer {name}. Make it dense, or register it with "
+        "persistent=False if it is only a cache."
+    )

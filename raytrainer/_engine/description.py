@@ -2,7 +2,7 @@
 
 import hashlib
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import nn
 
 from raytrainer._engine.names import parameters_of, plain_name, weights_of
 from raytrainer._engine.optimizer_kinds import Slot
+from raytrainer._engine.schedulers import chained
 
 IMPLEMENTATION_CHOICES = ("fused", "foreach", "capturable")
 """Settings of a parameter group that belong to the machine, not to the run."""
@@ -49,10 +50,12 @@ def _describe_slot(slot: Slot, names: Mapping[int, str]) -> dict[str, Any]:
             **_plain_settings(settings),
             "tensors": f"{len(members)} with names {_digest(members)}",
         }
-    for index, scheduler in enumerate(_schedulers(slot.scheduler)):
+    for index, scheduler in enumerate(chained(slot.scheduler)):
         facts[f"{key}.scheduler{index or ''}"] = _describe_scheduler(scheduler)
     if slot.follows_validation:
         facts[f"{key}.scheduler"][_FOLLOWS_VALIDATION] = slot.scheduler.mode
+    elif slot.scheduler is not None and slot.interval != "step":
+        facts[f"{key}.scheduler_interval"] = slot.interval
     return facts
 
 
@@ -60,16 +63,6 @@ def plateau_modes(description: Mapping[str, Any]) -> set[str]:
     """The modes of the schedulers that follow validation."""
     settings = [fact for fact in description.values() if isinstance(fact, dict)]
     return {each[_FOLLOWS_VALIDATION] for each in settings if _FOLLOWS_VALIDATION in each}
-
-
-def _schedulers(scheduler: Any) -> Iterator[Any]:
-    """A scheduler, and those that it chains."""
-    if scheduler is not None:
-        yield scheduler
-        for value in vars(scheduler).values():
-            for item in value if isinstance(value, list | tuple) else ():
-                if isinstance(item, torch.optim.lr_scheduler.LRScheduler):
-                    yield from _schedulers(item)
 
 
 def _describe_scheduler(scheduler: Any) -> dict[str, Any]:

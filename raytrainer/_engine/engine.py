@@ -1,21 +1,28 @@
 """A replica that trains, for as long as its group lasts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from raytrainer._engine.batches import StepRows
 from raytrainer._engine.buckets import broadcast
 from raytrainer._engine.buffers import Buffers
+from raytrainer._engine.checksums import not_finite
 from raytrainer._engine.clock import Stopwatch
 from raytrainer._engine.description import describe
 from raytrainer._engine.group import Group
 from raytrainer._engine.guard import Guard
+from raytrainer._engine.introspection import is_dense
 from raytrainer._engine.metrics import MetricSet
+from raytrainer._engine.names import parameters_of
 from raytrainer._engine.optimizer_kinds import read_slots
 from raytrainer._engine.optimizers import Optimizers
 from raytrainer._engine.replica import Columns, Replica
-from raytrainer._engine.step import Step, StepReport
+from raytrainer._engine.results import Scores
+from raytrainer._engine.schedulers import ScheduleCheck
+from raytrainer._engine.side_effects import SideEffects
+from raytrainer._engine.step import Step, StepReport, StepSpec
 from raytrainer._engine.task import Task
 from raytrainer._settings import Plan
 
@@ -47,22 +54,52 @@ class Engine(Replica):
         self.optimizers = Optimizers(task, slots, group, sharded=sharded, may_slice=not plan.bitwise)
         self.guard = Guard(plan.precision == "fp16", plan.on_nonfinite == "skip")
         self.train_metrics = MetricSet(self.metric_templates, device, group)
+        self.side_effects = SideEffects(task, group)
+        self._schedule_checks = [
+            ScheduleCheck(slot.scheduler, plan.epochs, total_steps)
+            for slot in slots.values()
+            if isinstance(slot.scheduler, LRScheduler)
+            and slot.interval == "step"
+            and not slot.follows_validation
+        ]
+        self._never_finite: set[str] | None = None
         task.train()
+        self.optimizers.start_training(slots.values())
 
     def share_initial_weights(self) -> None:
         """A constructor may draw on randomness that no seed reaches."""
-        broadcast(self.group, [*self._parameters, *self.task.buffers()], source=0)
+        broadcast(self.group, list(filter(is_dense, [*self._parameters, *self.task.buffers()])), source=0)
 
-    def train_step(self, index: int, rows: StepRows, wants_halt: Callable[[], bool]) -> StepReport:
+    def train_step(self, spec: StepSpec, rows: StepRows, wants_halt: Callable[[], bool]) -> StepReport:
+        if self._never_finite is None:  # a mask may be a parameter that holds infinities
+            self._never_finite = set(not_finite(parameters_of(self.task), self.group))
+        for slot in self.optimizers.slots.values():
+            slot.advance_to(epochs=spec.epoch)
         report = StepReport(sum(rows.sizes))
-        step = Step(self, index, rows, report, wants_halt)
-        self.reseed("step", index, 0)
+        step = Step(self, spec, rows, report, wants_halt)
+        self.reseed("step", spec.index, 0)
+        self.side_effects.begin_step()
+        self.side_effects.enter_run_step()
         self.task.run_step(step)
+        self.side_effects.leave_run_step()
+        report.warnings = self._warnings(spec)
         if report.halt is None:
             report.halt = any(self.group.share(wants_halt()))
         self.stopwatch.lap("update")
         report.seconds = self.stopwatch.read()
         return report
+
+    def validate(self, micro_batches: Iterable[tuple[int, int, Columns]]) -> Scores:
+        with self.optimizers.evaluating():
+            return super().validate(micro_batches)
+
+    def spoiled_weights(self) -> list[str]:
+        """The parameters that training has left not finite, as far as this worker owns them."""
+        if self._never_finite is None:
+            return []
+        shards = [shard for shard in self.optimizers.owned if shard.name not in self._never_finite]
+        weights = {shard: shard.of(self.optimizers.parameter(shard.name).detach()) for shard in shards}
+        return [shard.name for shard in not_finite(weights, self.group)]
 
     def has_gradients(self) -> bool:
         return any(parameter.grad is not None for parameter in self._parameters)
@@ -70,6 +107,14 @@ class Engine(Replica):
     def clear_gradients(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
+
+    def _warnings(self, spec: StepSpec) -> list[str]:
+        if not self.side_effects.thorough:
+            return self.side_effects.warnings
+        of_schedules = filter(
+            None, [check.warning(spec.index, spec.epoch) for check in self._schedule_checks]
+        )
+        return [*self.side_effects.warnings, *self.optimizers.warnings(), *of_schedules]
 
     @torch.no_grad()
     def _materialize_lazy_modules(self, sample: Callable[[], Columns]) -> None:

@@ -1,11 +1,12 @@
 """torchmetrics objects, merged over the workers and over restarts.
 
 torchmetrics' own sync needs a default process group and equal work on every rank. Merging states
-needs its private `_reductions` and `_update_count`, which are used nowhere else.
+needs its private `_reductions`, `_defaults` and `_update_count`, which are used nowhere else.
 """
 
 import copy
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,10 +14,21 @@ import torch
 from raytrainer import _codec
 from raytrainer._engine.batches import move
 from raytrainer._engine.group import Group
+from raytrainer._engine.introspection import MODULE_ATTRIBUTES, AttributeWatch
+from raytrainer._engine.results import Scores, scores_of
 from raytrainer._errors import TaskError
 
 Partial = dict[str, dict[str, Any]]
 """One worker's state of one metric: the states of each of its sub-metrics, by module path."""
+_REPLAYED = "<replayed>"
+"""A path that marks the partial of a metric which turned out to need replaying."""
+_BOOKKEEPING = MODULE_ATTRIBUTES - {"_buffers"} | {
+    "_reductions",
+    "_defaults",
+    "_persistent",
+    "_update_count",
+    "_computed",
+}
 
 
 def check_metrics(metrics: Any) -> dict[str, Any]:
@@ -31,48 +43,86 @@ def check_metrics(metrics: Any) -> dict[str, Any]:
     return dict(metrics.items())
 
 
+class _Counter:
+    """A metric that is counting. Its `update` may set plain attributes too, as `MeanIoU` learns its classes."""
+
+    def __init__(self, template: Any, device: torch.device, replayed: bool) -> None:
+        from raytrainer._engine import exact_metrics  # it imports torchmetrics, which is slow
+
+        metric = copy.deepcopy(template)
+        metric.reset()
+        merges = not replayed and _merges(metric)
+        self.metric = exact_metrics.made_exact(metric, _leaves(metric).values(), merges).to(device)
+        self._replayed = replayed
+        self._watches = _watch(self.metric)
+
+    def must_be_replayed(self, arguments: Any) -> bool:
+        """After one update: whether its states would merge wrongly, or it also counts in plain attributes."""
+        leaves = _leaves(self.metric).values()
+        if any(_would_merge_wrongly(leaf, name) for leaf in leaves for name in leaf._reductions):
+            return True
+        if not any(watch.changed() for watch in self._watches.values()):
+            return False
+        watches = _watch(twin := copy.deepcopy(self.metric))
+        _update(twin, arguments)
+        return any(watch.changed() for watch in watches.values())
+
+    def partial(self) -> Partial:
+        partial = _state_of(self.metric)
+        for path, watch in self._watches.items():
+            for name, value in watch.changed().items():
+                with suppress(TaskError):  # what can't be saved is a cache, such as a tokenizer
+                    _codec.encode(value, {}, name)
+                    partial[path].setdefault(name, value)
+        return partial | ({_REPLAYED: {}} if self._replayed else {})
+
+
 class MetricSet:
     """The metrics of one split. A key is a metric's name, behind the prefix of its `minimize` call."""
 
     def __init__(self, templates: Mapping[str, Any], device: torch.device, group: Group) -> None:
         self._templates, self._device, self._group = templates, device, group
-        self._live: dict[tuple[str, str], Any] = {}
+        self._live: dict[tuple[str, str], _Counter] = {}
         self._inherited: list[tuple[tuple[str, str], Partial]] = []
+        self._replayed: dict[str, bool] = {}
 
     @torch.no_grad()
     def update(self, prefix: str, entries: Mapping[str, Any]) -> None:
-        for name, arguments in entries.items():
-            if (prefix, name) not in self._live:
-                self._live[prefix, name] = self._fresh(name)
-            metric, arguments = self._live[prefix, name], detach(arguments)
-            if isinstance(arguments, Mapping):
-                metric.update(**arguments)
-            else:
-                metric.update(*arguments if isinstance(arguments, tuple) else (arguments,))
+        for name, given in entries.items():
+            key, arguments = (prefix, name), detach(given)
+            if key not in self._live:
+                self._live[key] = self._fresh(name, self._replayed.get(name, False))
+            _update(self._live[key].metric, arguments)
+            if name not in self._replayed:
+                self._replayed[name] = self._live[key].must_be_replayed(arguments)
+                if self._replayed[name]:
+                    del self._live[key]
+                    self.update(prefix, {name: arguments})
 
     def partials(self) -> list[tuple[tuple[str, str], Partial]]:
         """What this worker has counted, in a form that any other worker can take over."""
-        return self._inherited + [(key, _state_of(metric)) for key, metric in self._live.items()]
+        return self._inherited + [(key, counter.partial()) for key, counter in self._live.items()]
 
     def inherit(self, partials: list[tuple[tuple[str, str], Partial]]) -> None:
         """Go on counting from the first partial of each metric, so that its sums keep their order."""
         for key, partial in partials:
             if key in self._live:
                 self._inherited.append((key, partial))
-            elif key[1] in self._templates:
-                self._live[key] = self._fresh(key[1])
-                for path, leaf in _leaves(self._live[key]).items():
-                    for name, state in move(partial[path], self._device).items():
-                        setattr(leaf, name, state)
+            elif (name := key[1]) in self._templates:
+                self._replayed[name] = _REPLAYED in partial
+                self._live[key] = self._fresh(name, self._replayed[name])
+                for path, leaf in _leaves(self._live[key].metric).items():
+                    for attribute, state in move(partial[path], self._device).items():
+                        setattr(leaf, attribute, state)
 
     def set_aside(self) -> None:
         """Keep what was counted apart, so that the merge adds the same pieces whoever counted them."""
         self._live, self._inherited = {}, self.partials()
 
     def reset(self) -> None:
-        self._live, self._inherited = {}, []
+        self._live, self._inherited, self._replayed = {}, [], {}
 
-    def compute(self) -> dict[str, float]:
+    def compute(self) -> Scores:
         """Over everything that all workers counted. Only rank 0 gets values."""
         if not self._templates:
             return {}
@@ -81,17 +131,15 @@ class MetricSet:
         for payload in shared if self._group.rank == 0 else ():
             for key, partial in _codec.loads(payload):
                 merged.setdefault(key, []).append(move(partial, self._device))
-        values: dict[str, float] = {}
+        scores: Scores = {}
         for (prefix, name), partials in merged.items():
-            values |= _flatten(prefix + name, _compute(self._fresh(name), partials))
-        return values
+            metric = self._fresh(name, _REPLAYED in partials[0]).metric
+            _adopt_attributes(name, metric, partials)
+            scores |= scores_of(prefix + name, _compute(metric, partials))
+        return scores
 
-    def _fresh(self, name: str) -> Any:
-        from raytrainer._engine import exact_metrics  # it imports torchmetrics, which is slow
-
-        metric = copy.deepcopy(self._templates[name])
-        metric.reset()
-        return exact_metrics.made_exact(metric, _leaves(metric).values(), _merges(metric)).to(self._device)
+    def _fresh(self, name: str, replayed: bool) -> _Counter:
+        return _Counter(self._templates[name], self._device, replayed)
 
 
 def detach(arguments: Any) -> Any:
@@ -109,12 +157,32 @@ def _leaves(metric: torch.nn.Module) -> dict[str, Any]:
     return {path: module for path, module in metric.named_modules() if hasattr(module, "_reductions")}
 
 
+def _watch(metric: torch.nn.Module) -> dict[str, AttributeWatch]:
+    leaves = _leaves(metric)
+    return {path: AttributeWatch(leaf, _BOOKKEEPING | set(leaf._reductions)) for path, leaf in leaves.items()}
+
+
+def _update(metric: Any, arguments: Any) -> None:
+    if isinstance(arguments, Mapping):
+        metric.update(**arguments)
+    else:
+        metric.update(*arguments if isinstance(arguments, tuple) else (arguments,))
+
+
 def _merges(metric: torch.nn.Module) -> bool:
     return all(
         join or isinstance(getattr(leaf, name), list)
         for leaf in _leaves(metric).values()
         for name, join in leaf._reductions.items()
     )
+
+
+def _would_merge_wrongly(leaf: Any, name: str) -> bool:
+    """A mean of means is no mean, and a sum would count every worker's starting value."""
+    start, join = leaf._defaults[name], getattr(leaf._reductions[name], "__name__", None)
+    if isinstance(start, list) or type(leaf).__module__.startswith("torchmetrics."):  # theirs are constants
+        return False
+    return join in ("dim_zero_mean", "dim_zero_cat") or (join == "dim_zero_sum" and bool(start.any()))
 
 
 def _state_of(metric: Any) -> Partial:
@@ -134,6 +202,20 @@ def _joined(leaf: Any, name: str, state: Any) -> Any:
     return [join(state)] if concatenates and isinstance(state, list) and state else state
 
 
+def _adopt_attributes(name: str, metric: Any, partials: list[Partial]) -> None:
+    """Plain attributes can't be merged, so they must be the same wherever the metric counted."""
+    for path, leaf in _leaves(metric).items():
+        found = [each.get(path, {}) for each in partials]
+        for attribute in sorted({key for each in found for key in each} - leaf._reductions.keys()):
+            values = [each[attribute] for each in found if attribute in each]
+            if len({_codec.dumps(value, name) for value in values}) > 1:
+                raise TaskError(
+                    f"The metric {name!r} keeps {attribute} in a plain attribute, which can't be merged over the "
+                    "workers. Register it with add_state, or set it in the constructor."
+                )
+            setattr(leaf, attribute, values[0])
+
+
 def _compute(metric: Any, partials: list[Partial]) -> Any:
     for path, leaf in _leaves(metric).items():
         for name, join in leaf._reductions.items():
@@ -147,12 +229,3 @@ def _compute(metric: Any, partials: list[Partial]) -> Any:
                 setattr(leaf, name, join(torch.stack(states)))
         leaf._update_count = 1
     return metric.compute()
-
-
-def _flatten(key: str, value: Any) -> dict[str, float]:
-    if isinstance(value, torch.Tensor):
-        value = value.item() if value.numel() == 1 else value.tolist()
-    if isinstance(value, Mapping | list | tuple):
-        parts = value.items() if isinstance(value, Mapping) else enumerate(value)
-        return {k: v for name, part in parts for k, v in _flatten(f"{key}/{name}", part).items()}
-    return {key: float(value)}

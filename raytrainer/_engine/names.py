@@ -4,10 +4,12 @@ Those change how fast a task runs and not what it holds, so its checkpoints open
 Their private attribute names are used nowhere else.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
 
 from torch import nn
+
+T = TypeVar("T")
 
 _COMPILED = "_orig_mod"
 _WRAPPERS = (_COMPILED, "_checkpoint_wrapped_module")
@@ -17,12 +19,16 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
+def by_plain_name(values: Mapping[str, T]) -> dict[str, T]:
+    return {plain_name(name): value for name, value in values.items()}
+
+
 def parameters_of(task: nn.Module) -> dict[str, nn.Parameter]:
     return {plain_name(name): parameter for name, parameter in task.named_parameters()}
 
 
 def weights_of(task: nn.Module, keep_vars: bool = False) -> dict[str, Any]:
-    return {plain_name(name): value for name, value in task.state_dict(keep_vars=keep_vars).items()}
+    return by_plain_name(task.state_dict(keep_vars=keep_vars))
 
 
 def uncompiled_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import optim
 
+from raytrainer._engine import schedulers
 from raytrainer._engine.device import is_gpu
 from raytrainer._errors import ConfigError, TaskError
 
@@ -36,11 +37,25 @@ class Slot:
     name: str
     optimizer: optim.Optimizer
     scheduler: Any
+    interval: str = "step"
     updates: int = 0
+    epochs: int = 0
+    """The finished epochs that the scheduler has heard of."""
+    counters: set[str] = field(default_factory=set)
+    """The entries of its parameter groups that the optimizer's own `step` changes."""
 
     @property
     def follows_validation(self) -> bool:
-        return isinstance(self.scheduler, optim.lr_scheduler.ReduceLROnPlateau)
+        return schedulers.follows_validation(self.scheduler)
+
+    @property
+    def is_torchs(self) -> bool:
+        return type(self.optimizer) in _BY_ELEMENT | _BY_TENSOR
+
+    @property
+    def has_modes(self) -> bool:
+        """Whether it trains other weights than it evaluates, as a schedule-free optimizer does."""
+        return all(callable(getattr(self.optimizer, method, None)) for method in ("train", "eval"))
 
     @property
     def parameters(self) -> list[Any]:
@@ -53,6 +68,15 @@ class Slot:
         known = "element" if kind in _BY_ELEMENT else "tensor" if kind in _BY_TENSOR else None
         return getattr(self.optimizer, "shard_by", known)
 
+    def advance_to(self, *, updates: int = 0, epochs: int = 0) -> None:
+        """Tick the scheduler up to these counts."""
+        while self.updates < updates:
+            self.updates += 1
+            schedulers.tick(self.scheduler, self.interval, "step", self.updates)
+        while self.epochs < epochs:
+            self.epochs += 1
+            schedulers.tick(self.scheduler, self.interval, "epoch", self.epochs)
+
 
 def read_slots(returned: Any, sharded: bool) -> dict[str, Slot]:
     entries = returned if isinstance(returned, Mapping) and returned else {DEFAULT_NAME: returned}
@@ -63,21 +87,21 @@ def read_slots(returned: Any, sharded: bool) -> dict[str, Slot]:
 
 
 def _read_slot(name: str, entry: Any) -> Slot:
-    optimizer, scheduler = entry if isinstance(entry, tuple | list) and len(entry) == 2 else (entry, None)
+    parts = entry if isinstance(entry, tuple | list) and len(entry) in (2, 3) else (entry, None)
+    optimizer, scheduler, interval = (*parts, "step")[:3]
     if not isinstance(optimizer, optim.Optimizer) or isinstance(scheduler, optim.Optimizer):
         raise TaskError(
             f"configure_optimizers returned {type(entry).__name__} where an optimizer belongs. Return an "
-            "optimizer, an (optimizer, scheduler) pair, or a dict of those by name."
+            'optimizer, (optimizer, scheduler), (optimizer, scheduler, "epoch"), or a dict of those by name.'
         )
-    if scheduler is not None and not (
-        all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict"))
-        and getattr(scheduler, "optimizer", optimizer) is optimizer
-    ):
+    if interval not in schedulers.INTERVALS:
         raise TaskError(
-            f"The {type(scheduler).__name__} that configure_optimizers returned is no scheduler of the "
-            "optimizer beside it. Pair each optimizer with one scheduler that was built on it."
+            f"configure_optimizers returned {interval!r} after a scheduler. Say when the scheduler ticks: "
+            '"epoch" or "step".'
         )
-    return Slot(name, optimizer, scheduler)
+    if scheduler is not None:
+        schedulers.check_scheduler(scheduler, optimizer)
+    return Slot(name, optimizer, scheduler, interval)
 
 
 def _check_servable(slot: Slot, sharded: bool) -> None:

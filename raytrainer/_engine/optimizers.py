@@ -1,21 +1,25 @@
 """The task's optimizers on one worker, holding state only for the shards that it owns."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
+from raytrainer._engine.buckets import make_buckets, publish
 from raytrainer._engine.exchange import Exchange
 from raytrainer._engine.group import Group
+from raytrainer._engine.introspection import AttributeWatch, is_scalar
 from raytrainer._engine.names import parameters_of
 from raytrainer._engine.optimizer_kinds import DEFAULT_NAME, Slot, prefer_fused
 from raytrainer._engine.owners import Ownable, Shard, assign_owners
 from raytrainer._errors import TaskError
 
 # Workers that own nothing advance their schedules without ever stepping.
-warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before", module=__name__)
+warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before", module="raytrainer")
+_SAVED_ANYWAY = frozenset({"state", "param_groups", "defaults"})
 
 
 class Optimizers:
@@ -25,18 +29,14 @@ class Optimizers:
         self, task: nn.Module, slots: dict[str, Slot], group: Group, *, sharded: bool, may_slice: bool
     ) -> None:
         self.slots = slots
-        self._group = group
+        self._group, self._may_own = group, sharded or group.rank == 0
         parameters = parameters_of(task)
         names = {id(parameter): name for name, parameter in parameters.items()}
         self.members = {name: _members(slot, names) for name, slot in slots.items()}
         """For each optimizer, the names of its parameters."""
         held = set().union(*self.members.values())
         self._parameters = {name: parameter for name, parameter in parameters.items() if name in held}
-        sparse = {
-            id(module.weight)
-            for module in task.modules()
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
-        }
+        sparse = _sparse_weights(task, slots.values())
         self._sparse = {names[key] for key in sparse if key in names}
         ownables = [self._ownable(name, may_slice) for name in self._parameters]
         self._shards = assign_owners(ownables, group.size if sharded else 1)
@@ -46,6 +46,8 @@ class Optimizers:
         for slot in slots.values():
             prefer_fused(slot.optimizer, sparse)
             self._restrict(slot, names)
+        self._group_sizes = {name: _group_sizes(slot) for name, slot in slots.items()}
+        self._watches = {name: AttributeWatch(slot.optimizer, _SAVED_ANYWAY) for name, slot in slots.items()}
 
     def parameter(self, name: str) -> nn.Parameter:
         return self._parameters[name]
@@ -57,7 +59,25 @@ class Optimizers:
                 f"step.minimize got optimizers={names!r}. Name some of those that configure_optimizers "
                 f"returned: {list(self.slots)}."
             )
+        self.check_groups()
         return [self.slots[name] for name in dict.fromkeys(wanted)]
+
+    def check_groups(self) -> None:
+        for name, slot in self.slots.items():
+            if _group_sizes(slot) != self._group_sizes[name]:
+                raise TaskError(
+                    f"The parameter groups of {type(slot.optimizer).__name__} changed during the run, as by "
+                    "add_param_group. Give the optimizer all its parameters in configure_optimizers. Start "
+                    "the late ones with requires_grad=False, and switch that on in run_step."
+                )
+
+    def check_parameters(self, task: nn.Module) -> None:
+        current = parameters_of(task)
+        if replaced := [name for name, held in self._parameters.items() if current.get(name) is not held]:
+            raise TaskError(
+                f"The parameter {replaced[0]} was replaced during the run, so the optimizer no longer trains it. "
+                "Write the new values into it instead, with copy_ under torch.no_grad()."
+            )
 
     def exchange(self, slots: Sequence[Slot]) -> Exchange:
         """The exchange for what is trainable right now: a task may freeze and thaw between steps."""
@@ -81,28 +101,82 @@ class Optimizers:
 
     def update(self, slots: Sequence[Slot], gradients: Mapping[Shard, torch.Tensor]) -> None:
         for shard, gradient in gradients.items():
-            target = self.owned[shard]
-            if shard.rows is not None:  # the task may have assigned new data to the whole
-                target.data = shard.of(self._parameters[shard.name].detach())
+            target = self._refreshed(shard)
             target.grad = laid_out_like(target, gradient)
         names = {shard.name for shard in gradients}
         for slot in slots:
-            if not names.isdisjoint(self.members[slot.name]):
-                slot.optimizer.step()
+            # An optimizer may count its calls, so an owner steps even without a gradient. Only one that
+            # declares `shard_by` has promised to cope with that.
+            if (slot.shard_by and self._may_own) or not names.isdisjoint(self.members[slot.name]):
+                _step(slot)
         for shard in gradients:
             self.owned[shard].grad = None
         for slot in slots:
-            slot.updates += 1
-            self.tick(slot)
+            slot.advance_to(updates=slot.updates + 1)
 
-    def tick(self, slot: Slot) -> None:
-        if slot.scheduler is not None and not slot.follows_validation:
-            slot.scheduler.step()
+    def changed_attributes(self, slot: Slot) -> dict[str, Any]:
+        """What an optimizer keeps on itself, where no `state_dict` of its own takes care of that."""
+        inherits = type(slot.optimizer).state_dict is torch.optim.Optimizer.state_dict
+        return self._watches[slot.name].changed() if inherits and not slot.is_torchs else {}
+
+    def warnings(self) -> list[str]:
+        return [
+            f"{type(slot.optimizer).__name__} changes its attribute {name}, which is not saved, and starts over "
+            "when the workers change. If the result depends on it, keep it in the optimizer's `state`."
+            for slot in self.slots.values()
+            for name, value in self.changed_attributes(slot).items()
+            if not is_scalar(value)
+        ]
+
+    def start_training(
+        self, slots: Iterable[Slot], weights: Mapping[Shard, torch.Tensor] | None = None
+    ) -> None:
+        """Call `train()` on those that have one. With `weights`, all workers call this together."""
+        modal = [slot for slot in slots if slot.has_modes]
+        self._switch(modal, "train")
+        if weights is not None:  # `train()` computes them too, but with rounding
+            for shard, weight in weights.items():
+                self._refreshed(shard).detach().copy_(weight)
+            self._publish(modal)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[dict[Shard, torch.Tensor]]:
+        """Inside, all workers hold the weights that `eval()` gives. Yields the owned weights that it replaced."""
+        modal = [slot for slot in self.slots.values() if slot.has_modes and slot.updates]
+        training = {shard: self._refreshed(shard).detach().clone() for shard in self.owned_of(modal)}
+        self._switch(modal, "eval")
+        self._publish(modal)
+        yield training
+        self.start_training(modal, training)
+
+    def owned_of(self, slots: Iterable[Slot]) -> list[Shard]:
+        return [shard for shard in self._shards_of(slots) if shard in self.owned]
 
     def observe(self, monitored: float) -> None:
         for slot in self.slots.values():
             if slot.follows_validation:
                 slot.scheduler.step(monitored)
+
+    def _shards_of(self, slots: Iterable[Slot]) -> list[Shard]:
+        members = set[str]().union(*(self.members[slot.name] for slot in slots))
+        return [shard for shard in self._shards if shard.name in members]
+
+    def _refreshed(self, shard: Shard) -> nn.Parameter:
+        """The task may have assigned new data to the whole parameter."""
+        target = self.owned[shard]
+        if shard.rows is not None:
+            target.data = shard.of(self._parameters[shard.name].detach())
+        return target
+
+    @torch.no_grad()
+    def _switch(self, slots: Iterable[Slot], mode: str) -> None:
+        for slot in slots if self._may_own else ():
+            getattr(slot.optimizer, mode)()
+
+    def _publish(self, slots: Iterable[Slot]) -> None:
+        if self._group.size > 1 and (shards := self._shards_of(slots)):
+            weights = [shard.of(self._parameters[shard.name].detach()) for shard in shards]
+            publish(self._group, make_buckets(weights, [shard.owner for shard in shards]), weights)
 
     def _ownable(self, name: str, may_slice: bool) -> Ownable:
         parameter = self._parameters[name]
@@ -142,6 +216,27 @@ def laid_out_like(target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     if value.is_sparse or value.stride() == target.stride():
         return value
     return torch.empty_like(target, dtype=value.dtype, device=value.device).copy_(value)
+
+
+def _step(slot: Slot) -> None:
+    groups = slot.optimizer.param_groups
+    before = [] if slot.is_torchs else list(map(dict, groups))
+    slot.optimizer.step()
+    for old, new in zip(before, groups, strict=False):
+        slot.counters.update(key for key, value in new.items() if key not in old or old[key] is not value)
+
+
+def _group_sizes(slot: Slot) -> list[int]:
+    return [len(group["params"]) for group in slot.optimizer.param_groups]
+
+
+def _sparse_weights(task: nn.Module, slots: Iterable[Slot]) -> set[int]:
+    """The ids of the parameters whose gradients are sparse. SparseAdam also tells of a functional embedding's."""
+    embeddings = [each for each in task.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+    declared = [
+        p for slot in slots if isinstance(slot.optimizer, torch.optim.SparseAdam) for p in slot.parameters
+    ]
+    return set(map(id, [*(each.weight for each in embeddings if each.sparse), *declared]))
 
 
 def _cut(value: Any, shard: Shard, parameter: torch.Tensor) -> Any:

@@ -10,12 +10,14 @@ import torch
 
 from raytrainer._engine import losses
 from raytrainer._engine.batches import move
+from raytrainer._engine.buffers import Buffers, materialize_views
 from raytrainer._engine.clock import Stopwatch
 from raytrainer._engine.device import is_gpu, reseed
 from raytrainer._engine.group import Group
 from raytrainer._engine.losses import Output, Weights
 from raytrainer._engine.metrics import MetricSet, check_metrics
 from raytrainer._engine.numerics import require_deterministic_kernels
+from raytrainer._engine.results import Scores
 from raytrainer._engine.task import Task, check_is_task, overrides
 from raytrainer._errors import TaskError
 from raytrainer._settings import Plan
@@ -33,6 +35,7 @@ def build_task(make_task: Callable[[], Task], plan: Plan, device: torch.device) 
     task = make_task()
     check_is_task(type(task))
     task.place(device)
+    materialize_views(task)
     if deterministic:  # again, since a constructor may well switch cudnn.benchmark on
         require_deterministic_kernels(device)
     return task
@@ -50,14 +53,19 @@ class Replica:
     def metric_templates(self) -> dict[str, Any]:
         return check_metrics(self.task.configure_metrics())
 
+    @cached_property
+    def buffers(self) -> Buffers:
+        return Buffers(self.task)
+
     @torch.no_grad()
-    def validate(self, micro_batches: Iterable[tuple[int, int, Columns]]) -> dict[str, float]:
+    def validate(self, micro_batches: Iterable[tuple[int, int, Columns]]) -> Scores:
         """Score this worker's (index, rows, columns). Rank 0 gets the values over all workers' rows."""
         task, metrics = self.task, MetricSet(self.metric_templates, self.device, self.group)
         # Terms are summed only by compute_loss's rule: a sum of accuracies would pass for a loss.
         plain = not overrides(type(task), "validation_step")
         records = []
         task.eval()
+        self.buffers.begin_step()
         for index, rows, columns in micro_batches:
             self.group.check_open()
             batch, weights = self.collate(columns, rows, "validate", index)
@@ -71,12 +79,12 @@ class Replica:
                 metrics.set_aside()
             values = losses.to_floats(list(output.scalars.values()))
             records.append((dict(zip(output.scalars, values, strict=True)), weights))
+            self.buffers.rewind()  # quantization's observers, for one, also learn in eval mode
             self.stopwatch.lap("validate")
         records = [record for share in self.group.share(records) for record in share]
         totals = losses.total_weights([weights for _, weights in records]) if plain else None
-        scores = {
-            term: mean.value for term, mean in losses.means_of(records, totals).items()
-        } | metrics.compute()
+        means = losses.means_of(records, totals)
+        scores: Scores = {**{term: mean.value for term, mean in means.items()}, **metrics.compute()}
         task.train()
         return scores
 
@@ -85,10 +93,13 @@ class Replica:
         """One micro-batch's output columns, as arrays or lists."""
         self.reseed("predict", index)
         batch = self.task.collate(columns)
+        self.buffers.begin_step()
         with self.autocast():
             returned = self.task.predict_step(self.to_device(batch))
         outputs = returned if isinstance(returned, Mapping) else {"prediction": returned}
-        return {str(name): _output_column(name, value, rows) for name, value in outputs.items()}
+        outputs = {str(name): _output_column(name, value, rows) for name, value in outputs.items()}
+        self.buffers.rewind()
+        return outputs
 
     def collate(self, columns: Columns, rows: int, *place: int | str) -> tuple[Any, Weights]:
         self.reseed(*place)

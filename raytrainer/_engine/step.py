@@ -1,7 +1,7 @@
 """One step: forward and backward over micro-batches, agreement between workers, one update."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,7 @@ from raytrainer._engine.metrics import detach
 from raytrainer._engine.optimizers import laid_out_like
 from raytrainer._engine.sums import Gradients, GradientSum, OverlappedSum, TreeSum
 from raytrainer._engine.task import overrides
-from raytrainer._errors import TaskError
+from raytrainer._errors import NonFiniteUpdateError, TaskError
 
 if TYPE_CHECKING:
     from raytrainer._engine.engine import Engine
@@ -35,6 +35,16 @@ class Update:
     grad_norm: float
 
 
+@dataclass(frozen=True)
+class StepSpec:
+    """Where a step stands in the run."""
+
+    index: int
+    epoch: int
+    undone: Mapping[tuple[int, int], str] = field(default_factory=dict)
+    """The updates to leave out, by step index and call of `minimize`, each with the weight that it spoiled."""
+
+
 @dataclass
 class StepReport:
     rows: int
@@ -42,6 +52,9 @@ class StepReport:
     gauges: dict[str, float] = field(default_factory=dict)
     """Values that are not averaged: the gradient norm, and the learning rates that were used."""
     skips: list[str] = field(default_factory=list)
+    summed: list[tuple[str, ...]] = field(default_factory=list)
+    """The terms of each loss that is a sum of several."""
+    warnings: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
     halt: bool | None = None
     """Whether the workers agreed to stop after this step. None until they have talked."""
@@ -52,16 +65,23 @@ class _Agreement:
     means: dict[str, Mean]
     grad_norm: float
     used: set[str]
-    changed_buffers: list[str]
+    changed_buffers: dict[str, Any]
+    overflowed_buffers: list[str]
+    written: set[str]
 
 
 class Step:
-    """What `Task.run_step` is given. `index` counts the steps finished before this one."""
+    """What `Task.run_step` is given. `index` and `epoch` count the steps and epochs finished before this step."""
 
     def __init__(
-        self, engine: "Engine", index: int, rows: StepRows, report: StepReport, wants_halt: Callable[[], bool]
+        self,
+        engine: "Engine",
+        spec: StepSpec,
+        rows: StepRows,
+        report: StepReport,
+        wants_halt: Callable[[], bool],
     ) -> None:
-        self.index = index
+        self.index, self.epoch, self._undone = spec.index, spec.epoch, spec.undone
         self._engine, self._rows, self._report, self._wants_halt = engine, rows, report, wants_halt
         self._calls = 0
         self._batches: dict[int, Any] = {}
@@ -90,14 +110,20 @@ class Step:
         scale = engine.guard.loss_scale
         total = (TreeSum if engine.plan.bitwise else OverlappedSum)(exchange, self._rows.shares)
 
+        engine.side_effects.leave_run_step()
+        engine.side_effects.enter_forward_passes()
         scalars, uncounted = self._run_micro_batches(loss_fn, total, prefix)
         gradients = {s: laid_out_like(engine.optimizers.owned[s], g) for s, g in total.finish().items()}
         engine.clear_gradients()
         agreed = self._agree(exchange, total.used, gradients, scalars)
+        engine.side_effects.judge(agreed.written, agreed.used)
         engine.stopwatch.lap("exchange")
 
         loss, grad_norm = agreed.means.get(LOSS), agreed.grad_norm / scale
-        if objection := engine.guard.objection(self.index + 1, loss.value if loss else None, grad_norm):
+        spoiled = min(agreed.overflowed_buffers, default=self._undone.get((self.index, self._calls)))
+        if objection := engine.guard.objection(
+            self.index + 1, loss.value if loss else None, grad_norm, spoiled
+        ):
             report.skips.append(objection)
         else:
             report.means += [(prefix + term, mean) for term, mean in agreed.means.items()]
@@ -109,15 +135,17 @@ class Step:
                 for gradient in gradients.values():
                     gradient.mul_(factor)
             engine.optimizers.update(slots, gradients)
+            self._check_update()
             self._count(prefix, uncounted)
             engine.stopwatch.lap("update")
             exchange.publish_weights(agreed.used)
             source = next(rank for rank, share in enumerate(self._rows.shares) if self._first in share)
-            engine.buffers.commit(agreed.changed_buffers, source, engine.group)
+            engine.buffers.commit(agreed.changed_buffers, source, engine.group, engine.device)
             engine.stopwatch.lap("exchange")
 
         self._calls += 1
         engine.reseed("step", self.index, self._calls)  # the workers' generators have parted ways
+        engine.side_effects.enter_run_step()
         return Update(objection is None, loss.value if loss else math.nan, grad_norm)
 
     @contextmanager
@@ -163,6 +191,8 @@ class Step:
                 raise TaskError(
                     "The loss function called backward(), so its gradient would count twice. Only return the loss."
                 )
+            if not scalars and len(output.minimized) > 1:
+                self._report.summed.append(tuple(prefix + term for term in output.minimized))
             scalars[index] = losses.detached(output.scalars)
             engine.stopwatch.lap("forward")
             total.backward(loss, index)
@@ -175,6 +205,14 @@ class Step:
             engine.buffers.rewind()
             engine.stopwatch.lap("backward")
         return scalars, uncounted
+
+    def _check_update(self) -> None:
+        """No worker has room to undo an update, so the driver goes back and has this step leave it out."""
+        engine = self._engine
+        if engine.plan.on_nonfinite == "skip" and (
+            spoiled := [name for share in engine.group.share(engine.spoiled_weights()) for name in share]
+        ):
+            raise NonFiniteUpdateError(self.index, self._calls, min(spoiled))
 
     def _count(self, prefix: str, micro_batches: list[dict[str, Any]]) -> None:
         engine = self._engine
@@ -193,13 +231,18 @@ class Step:
         """One round of small messages, and one wait for the device, before anyone updates."""
         engine, names = self._engine, list(exchange.parameters)
         norms, changes = [_norm(gradient) for gradient in gradients.values()], engine.buffers.changes()
+        overflows, written = engine.buffers.overflows(), engine.side_effects.leave_forward_passes()
         terms = [value for micro_batch in scalars.values() for value in micro_batch.values()]
         with engine.group.awaiting_peers():  # NCCL's messages hold the host up only here
-            floats = iter(losses.to_floats([*norms, *changes.values(), *terms]))
+            floats = iter(losses.to_floats([*norms, *changes.values(), *overflows, *terms]))
         notes = engine.group.share(
             {
                 "norms": [next(floats) for _ in norms],
-                "buffers": [name for name in changes if next(floats)],
+                "buffers": {name: engine.buffers.kept_layout(name) for name in changes if next(floats)},
+                "overflowed": engine.buffers.overflowed_names()
+                if sum(next(floats) for _ in overflows)
+                else [],
+                "written": written,
                 "scalars": [(i, {term: next(floats) for term in each}) for i, each in scalars.items()],
                 "unused": [position for position, name in enumerate(names) if name not in used],
                 "halt": self._wants_halt(),
@@ -219,7 +262,9 @@ class Step:
             means,
             math.sqrt(losses.exact_sum([norm * norm for note in notes for norm in note["norms"]])),
             {name for position, name in enumerate(names) if position not in unused},
-            [name for note in notes for name in note["buffers"]],
+            {name: layout for note in notes for name, layout in note["buffers"].items()},
+            [name for note in notes for name in note["overflowed"]],
+            {name for note in notes for name in note["written"]},
         )
 
 

@@ -50,6 +50,8 @@ class Task(nn.Module):
     def configure_optimizers(self, total_steps: Any) -> Any:
         """An optimizer, an (optimizer, scheduler) pair, or a dict of those by name.
 
+        A scheduler ticks after each update. With (optimizer, scheduler, "epoch") it ticks after each epoch.
+
         Rely only on the parameters' names, shapes and identity: the trainer may put shards in the
         groups. `total_steps` is an int, or None for a lazy data set without `Plan.steps`.
         """

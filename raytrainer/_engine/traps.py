@@ -1,16 +1,24 @@
 """Habits that are legal in a task, but rarely do what their author means."""
 
+import random
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+from raytrainer._engine.introspection import MODULE_ATTRIBUTES
+from raytrainer._engine.optimizer_kinds import Slot
+from raytrainer._engine.schedulers import chained
+
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
-def find_traps(task: nn.Module, metrics: Mapping[str, Any]) -> list[str]:
+def find_traps(task: nn.Module, metrics: Mapping[str, Any], slots: Mapping[str, Slot]) -> list[str]:
     traps, registered = [], set(task.modules())
     configured = {module for metric in metrics.values() for module in metric.modules()}
+    returned = [each for slot in slots.values() for each in chained(slot.scheduler)]
     for path, module in task.named_modules():
         if hasattr(type(module), "metric_state") and module not in configured:
             traps.append(
@@ -18,19 +26,27 @@ def find_traps(task: nn.Module, metrics: Mapping[str, Any]) -> list[str]:
                 "never reset. Return it from configure_metrics instead."
             )
         for name, value in vars(module).items():
-            items = (
-                value.values()
-                if isinstance(value, dict)
-                else value
-                if isinstance(value, list | tuple)
-                else ()
-            )
-            if name not in _OF_EVERY_MODULE and any(_is_stray(item, registered) for item in items):
-                traps.append(
-                    f"The modules in {f'{path}.{name}'.lstrip('.')} are neither trained, moved nor saved, since "
-                    f"it is a plain {type(value).__name__}. Use nn.ModuleList or nn.ModuleDict."
-                )
+            if name not in MODULE_ATTRIBUTES and (problem := _problem_of(value, registered, returned)):
+                traps.append(problem.format(f"{path}.{name}".lstrip(".")))
     return traps
+
+
+def _problem_of(value: Any, registered: set[nn.Module], schedulers: list[Any]) -> str | None:
+    """A warning, with a gap for the attribute's name."""
+    if isinstance(value, _GENERATORS):
+        return (
+            "The random generator {} starts over when the workers change, and what it gives depends on their "
+            "number. Use the global generators of torch, NumPy or random, which are seeded for each micro-batch."
+        )
+    if isinstance(value, torch.optim.lr_scheduler.LRScheduler) and value not in schedulers:
+        return "The scheduler {} is not saved. Return it from configure_optimizers, beside its optimizer."
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    if any(_is_stray(item, registered) for item in items):
+        return (
+            f"The modules in {{}} are neither trained, moved nor saved, since it is a plain {type(value).__name__}. "
+            "Use nn.ModuleList or nn.ModuleDict."
+        )
+    return None
 
 
 def _is_stray(item: Any, registered: set[nn.Module]) -> bool:

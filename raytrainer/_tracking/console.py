@@ -5,9 +5,11 @@ Users' text is only ever printed as `Text`, never as markup.
 
 import logging
 import shlex
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any, TextIO, cast
 
 from rich.console import Console, RenderableType
 from rich.live import Live
@@ -42,12 +44,14 @@ class ConsoleReporter(Reporter):
             folder,
             tracking,
         )
-        self._console = Console(highlight=False)
+        self._console = Console(file=cast(TextIO, _Output()), highlight=False)
         self._gauge: Gauge | None = None
         self._spinner = Spinner("dots", "Taking the first step")
         self._began = time.monotonic()
         self._last_shown = -_PLAIN_LINE_SECONDS
         self._live: Live | None = None
+        self._ended_before = False
+        self._folders_named: set[str] = set()
 
     @contextmanager
     def showing(self) -> Iterator[None]:
@@ -78,6 +82,14 @@ class ConsoleReporter(Reporter):
         mode = "" if self._cluster.workers == 0 else _MODES[self._cluster.optimize]
         if self._tracking:
             self.say(f"  MLflow: {self._tracking}", "dim")
+        if opening.finished:
+            self._ended_before = True
+            self.say(
+                f"Nothing to train: this run ended earlier, at step {opening.step:,} ({opening.finished}). To train "
+                "more, raise Plan.epochs or Plan.steps. To start over, choose another Run.name.",
+                "yellow",
+            )
+            return
         verb = f"Going on from step {opening.step:,}" if opening.step else "Training"
         self.say(f"{verb} {where} ({opening.device}{mode})")
         if self._console.is_terminal and not self._console.is_dumb_terminal:
@@ -97,6 +109,14 @@ class ConsoleReporter(Reporter):
                 self.say(self._gauge.describe())
             else:
                 self._live.refresh()
+
+    def summing(self, terms: tuple[str, ...]) -> None:
+        self.say(f'Minimizing the sum {" + ".join(terms)}. To minimize only one of them, name it "loss".')
+
+    def attached(self, file: Location, folder: str) -> None:
+        if folder not in self._folders_named:
+            self._folders_named.add(folder)
+            self.say(f"A metric has too many values to log one by one, so it is written as a table: {file}")
 
     def logged(self, points: list[Point]) -> None:
         if points[0].key.startswith("valid/"):
@@ -120,7 +140,9 @@ class ConsoleReporter(Reporter):
         if outcome in ("finished", "interrupted") and result.history.num_rows:
             self._console.print(tables.closing_table(result.history, self._run))
         took = f"{counted(result.steps, 'step')}, {duration(time.monotonic() - self._began)}"
-        if outcome == "finished":
+        if outcome == "finished" and self._ended_before:
+            self.say("Nothing was trained. These results are the earlier run's.", "bold yellow")
+        elif outcome == "finished":
             self.say(f"Finished: {result.reason} ({took})", "bold green")
         elif outcome in ("interrupted", "aborted"):
             self.say(f"Stopped: {result.reason} ({took})", "bold yellow")
@@ -152,6 +174,24 @@ class ConsoleReporter(Reporter):
     def _stop_live(self) -> None:
         if self._live:
             self._live.stop()
+
+
+class _Output:
+    """Standard output. A terminal that has hung up, or a closed pipe, must not keep the run from saving."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stdout
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            self._stream.write(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 class _Warnings(logging.Handler):

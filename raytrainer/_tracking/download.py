@@ -36,11 +36,11 @@ class Download:
             )
         run = self._ask(lambda: import_mlflow().MlflowClient(destination.uri).get_run(run_id))
         self._artifacts = self._ask(lambda: Artifacts(run.info.artifact_uri, destination))
-        self._names = self._ask(self._artifacts.whole_checkpoints)
-        if path in ("", CHECKPOINTS) and self._names:
-            path = f"{CHECKPOINTS}/{self._names[0]}"
-        if path.partition("/")[0] in ("", CHECKPOINTS) and path.partition("/")[2] not in self._names:
-            held = ", ".join(self._names) or "none"
+        self.names = self._ask(self._artifacts.whole_checkpoints)
+        if path in ("", CHECKPOINTS) and self.names:
+            path = f"{CHECKPOINTS}/{self.names[0]}"
+        if path.partition("/")[0] in ("", CHECKPOINTS) and path.partition("/")[2] not in self.names:
+            held = ", ".join(self.names) or "none"
             raise CheckpointError(
                 f"Can't fetch {uri}. Its run's whole checkpoints in MLflow are: {held}.{_why_so_few(run.data.tags)}"
             )
@@ -49,7 +49,7 @@ class Download:
     def kept(self) -> dict[str, Checkpoint]:
         """By name: the checkpoint, and those of its run's best and recent ones that MLflow has."""
         kept = self.checkpoint.manifest["kept"]
-        own, others = kept["recent"][-1], {kept["best"], *kept["recent"]}.intersection(self._names)
+        own, others = kept["recent"][-1], {kept["best"], *kept["recent"]}.intersection(self.names)
         return {name: self._fetch(f"{CHECKPOINTS}/{name}") for name in others - {own}} | {
             own: self.checkpoint
         }

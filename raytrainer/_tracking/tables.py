@@ -1,6 +1,7 @@
 """The tables that the console prints."""
 
 import re
+from collections import Counter
 from typing import Literal
 
 import pyarrow as pa
@@ -14,7 +15,7 @@ from raytrainer._engine.profile import Profile
 from raytrainer._settings import Run
 
 _NO_SCORE = re.compile(r"^perf/|/(grad_norm|skipped_steps)$|^train/lr(/|$)")
-_MOST_LAYERS = 40
+_MOST_LAYERS, _MOST_ROWS_FOR_A_METRIC = 40, 20
 
 
 def number(value: float) -> str:
@@ -23,8 +24,12 @@ def number(value: float) -> str:
 
 def closing_table(history: pa.Table, run: Run) -> Table:
     table = plain_table("metric", "best", "epoch", "last", "epoch")
-    for key in sorted(pc.unique(history["key"]).to_pylist()):
-        if not _NO_SCORE.search(key):
+    keys = sorted(pc.unique(history["key"]).to_pylist())
+    sizes = Counter(map(_metric_of, keys))
+    for key in keys:
+        if not _NO_SCORE.search(key) and (
+            sizes[_metric_of(key)] <= _MOST_ROWS_FOR_A_METRIC or key == run.monitor
+        ):
             points = history.filter(pc.field("key") == key)
             values, epochs = points["value"], points["epoch"]
             mode = _direction(key, run)
@@ -32,6 +37,9 @@ def closing_table(history: pa.Table, run: Run) -> Table:
             cells = [number(values[best].as_py()), str(epochs[best])] if best >= 0 else ["", ""]
             style = "bold" if key == (run.monitor or "valid/loss") else ""
             table.add_row(Text(key), *cells, number(values[-1].as_py()), str(epochs[-1]), style=style)
+    for metric, size in sizes.items():
+        if size > _MOST_ROWS_FOR_A_METRIC:
+            table.add_row(Text(f"{metric}: {size:,} values in Result.metrics"))
     return table
 
 
@@ -41,6 +49,11 @@ def profile_table(profile: Profile, steps: int) -> Table:
     for name, forward, backward in filter(slowest.__contains__, profile.layers):
         table.add_row(Text(name), f"{forward / steps:.3f}", f"{backward / steps:.3f}")
     return table
+
+
+def _metric_of(key: str) -> str:
+    """A metric with several values has a key for each, which ends in its indices."""
+    return re.sub(r"(/\d+)+$", "", key)
 
 
 def _direction(key: str, run: Run) -> str | None:

@@ -107,12 +107,15 @@ class PoolCrew:
             if on_pulse(pulse):
                 break
 
-    def begin_save(self, folder):
-        receipts = self.each(lambda worker: (worker.begin_save(folder), worker.receipt.result())[1])
-        return lambda: (self._ask({}, self._strike()), receipts)[1]
+    def begin_save(self, folder, snapshot):
+        written = self.each(lambda worker: (worker.begin_save(folder, snapshot), worker.receipts.result())[1])
+        return lambda: (self._ask({}, self._strike()), [each for receipts in written for each in receipts])[1]
 
     def watch(self):
         pass
+
+    def post_mortem(self):
+        return ""
 
     def _recruit(self, count):
         free = [number for number in range(self._pool.size) if number not in self._ready]

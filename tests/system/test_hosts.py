@@ -7,11 +7,16 @@ import pytest
 import ray
 import ray.train
 import torch
+from mlflow import MlflowClient
 from nbclient import NotebookClient
 from pyarrow import parquet
 from ray import tune
+from ray.tune.schedulers import ASHAScheduler
 
 import raytrainer as rt
+from raytrainer._checkpoint.store import RunStore
+from raytrainer._storage import Location
+from raytrainer._tracking.standing import Standing
 from support.plain import plain_loop
 from support.processes import wait_until
 from support.tasks import Mlp, table
@@ -120,3 +125,42 @@ def test_workers_take_a_trials_further_bundles_and_end_when_tune_stops_it(two_cp
     bundles = tune.PlacementGroupFactory([{"CPU": 1}, {"CPU": 1}])
     assert tuned(tune.with_resources(trial, bundles), tmp_path, [0], stop={"epoch": 2})[0]["epoch"] == 2
     wait_until(lambda: ray.available_resources().get("CPU") == 2, "the trial's workers to end")
+
+
+@pytest.mark.parametrize("moment", [rt.events.CheckpointSaved, rt.events.Validated])
+def test_a_trial_that_tune_ends_keeps_its_weights_its_status_and_its_mlflow_run(
+    two_cpus, tmp_path, new_mlflow_database, moment
+):
+    uri = new_mlflow_database(tmp_path / "mlflow.db")
+
+    def trial(config):
+        def report(event):
+            if isinstance(event, moment) and event.metrics:
+                saved = tune.Checkpoint(event.path) if moment is rt.events.CheckpointSaved else None
+                tune.report(event.metrics, checkpoint=saved)
+
+        torch.set_default_dtype(torch.float64)
+        plan = rt.Plan(batch_size=12, epochs=config["epochs"], shuffle=False)
+        run = rt.Run(name=f"{config['epochs']} epochs", storage=tmp_path / "runs", tracking_uri=uri)
+        rt.fit(Mlp, table(), table(9), plan=plan, cluster=rt.Cluster(workers=0), run=run, callbacks=[report])
+
+    results = tune.Tuner(
+        trial,
+        param_space={"epochs": tune.grid_search([3, 50])},
+        tune_config=tune.TuneConfig("min", "valid/loss", scheduler=ASHAScheduler(max_t=3, grace_period=3)),
+        run_config=tune.RunConfig(storage_path=str(tmp_path / "tune"), verbose=0),
+    ).fit()
+    assert not results.errors
+    client, expected = MlflowClient(uri), plain_loop(Mlp, table(), epochs=3).task.state_dict()
+    tracked = client.search_runs([client.get_experiment_by_name("raytrainer").experiment_id])
+    assert {run.info.run_name: run.info.status for run in tracked} == {
+        "3 epochs": "FINISHED",
+        "50 epochs": "KILLED",
+    }
+    for result, status in zip(results, ["finished", "interrupted"], strict=True):
+        folder = tmp_path / "runs" / f"{result.config['epochs']} epochs"
+        assert Standing.read(RunStore(Location.parse(folder))).status == status
+        reported = (
+            result.checkpoint if moment is rt.events.CheckpointSaved else next(folder.glob("*/step-*015-*"))
+        )
+        torch.testing.assert_close(rt.load(Mlp, reported).state_dict(), expected)

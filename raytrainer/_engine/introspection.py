@@ -1,0 +1,78 @@
+"""Finds where a module or another object keeps its state, and whether that has changed.
+
+The private attributes of `nn.Module` and `Tensor` that this needs are used nowhere else.
+"""
+
+from collections import deque
+from collections.abc import Hashable, Mapping, Set
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+"""Those that every module has."""
+_SCALARS = frozenset({bool, int, float, str, type(None)})
+# State that torch objects hold is tracked elsewhere, so a reference to one is never state itself.
+_TRACKED = (nn.Parameter, nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
+_ITEMS_LOOKED_AT = 8
+
+
+def persistent_buffers(task: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """Each one's module and attribute, by its full name. Unlike `named_buffers`, it lists those that are None."""
+    return {
+        f"{path}.{name}".lstrip("."): (module, name)
+        for path, module in task.named_modules()
+        for name in module._buffers
+        if name not in module._non_persistent_buffers_set
+    }
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Rises with each write in place, except for one through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided
+
+
+def is_scalar(value: Any) -> bool:
+    return type(value) in _SCALARS or isinstance(value, np.number | np.bool_)
+
+
+class AttributeWatch:
+    """Remembers an object's plain attributes, and looks `depth` levels into those that hold further values."""
+
+    def __init__(self, owner: Any, ignored: Set[str], depth: int = 2) -> None:
+        self._owner, self._ignored, self._depth = owner, ignored, depth
+        self._values = self._read()  # held, so that no other object can take one's id
+        self._signatures = {name: _signature(value, depth) for name, value in self._values.items()}
+
+    def changed(self) -> dict[str, Any]:
+        """The attributes that were added, assigned or written to since, with their present values."""
+        return {
+            name: value
+            for name, value in self._read().items()
+            if name not in self._signatures or self._signatures[name] != _signature(value, self._depth)
+        }
+
+    def _read(self) -> dict[str, Any]:
+        attributes = vars(self._owner)
+        return {name: attributes[name] for name in sorted(attributes.keys() - self._ignored)}
+
+
+def _signature(value: Any, depth: int) -> Hashable:
+    if is_scalar(value):
+        return repr(value)  # as text, NaN equals itself
+    if not depth or isinstance(value, _TRACKED) or callable(value):
+        return id(value)
+    if isinstance(value, torch.Tensor):
+        return id(value), version_of(value)
+    if isinstance(value, np.ndarray):
+        return id(value), value.flat[:_ITEMS_LOOKED_AT].tobytes()
+    items = value if isinstance(value, list | tuple | set | deque | dict) else getattr(value, "__dict__", ())
+    first = islice(items.values() if isinstance(items, Mapping) else items, _ITEMS_LOOKED_AT)
+    return id(value), len(items), *(_signature(item, depth - 1) for item in first)

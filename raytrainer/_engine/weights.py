@@ -1,0 +1,65 @@
+"""Loads saved weights into a task."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from raytrainer._engine.introspection import is_dense, persistent_buffers
+from raytrainer._engine.names import by_plain_name, plain_name
+from raytrainer._errors import CheckpointError
+from raytrainer._state import MODULE_VERSIONS, RESIZED_BUFFERS, SavedState, fetch_present, fetch_whole
+
+
+def load_weights(task: nn.Module, saved: SavedState, strict: bool = True) -> None:
+    """Without `strict`, it loads those that fit."""
+    notes = fetch_present(saved, [MODULE_VERSIONS, RESIZED_BUFFERS])
+    stored, buffers = [str(key[-1]) for key in saved.under("model")], by_plain_name(persistent_buffers(task))
+    unfilled = [name for name, place in buffers.items() if getattr(*place) is None]
+    resized = buffers.keys() & {*notes.get(RESIZED_BUFFERS, ()), *unfilled}
+    misfits = _misfits(by_plain_name(task.state_dict(keep_vars=True)), saved, stored, resized)
+    if misfits and strict:
+        listed = "".join(f"\n  {name} {misfits[name]}" for name in sorted(misfits)[:10])
+        raise CheckpointError(
+            f"The checkpoint does not fit {type(task).__name__}. Build the task as it was trained, or load "
+            f"what fits into a run with Run(initial_weights=..., allow_changes=['model']).{listed}"
+        )
+    fitting = [name for name in stored if name not in misfits]
+    values = fetch_whole(saved, [("model", name) for name in fitting])
+    for name in resized:
+        _resize(task, *buffers[name], like=values.get(("model", name)))
+    own, versions = task.state_dict(keep_vars=True), notes.get(MODULE_VERSIONS) or {}
+    own_name = {plain_name(name): name for name in own}
+    weights: Any = OrderedDict((own_name[name], values["model", name]) for name in fitting)
+    weights._metadata = {path: versions.get(plain_name(path), {}) for path in getattr(own, "_metadata", ())}
+    task.load_state_dict(weights, strict=strict)
+
+
+def _misfits(
+    current: Mapping[str, Any], saved: SavedState, stored: list[str], resized: Collection[str]
+) -> dict[str, str]:
+    misfits = dict.fromkeys(current.keys() - set(stored), "is not in the checkpoint")
+    for name in stored:
+        shape = saved.shape(("model", name))
+        if name not in current:
+            misfits[name] = "is not in the task"
+        elif _is_sized(name, current[name]) and shape not in (None, current[name].shape):
+            misfits[name] = (
+                f"has shape {shape} in the checkpoint and {tuple(current[name].shape)} in the task"
+            )
+    return {name: problem for name, problem in misfits.items() if name not in resized}
+
+
+def _resize(task: nn.Module, module: nn.Module, buffer: str, like: torch.Tensor | None) -> None:
+    """It goes to the device of the nearest tensor that the task has."""
+    nearest = (
+        each for each in [getattr(module, buffer), *module.parameters(), *task.parameters()] if is_dense(each)
+    )
+    device = next((each.device for each in nearest), None)
+    setattr(module, buffer, None if like is None else torch.empty_like(like, device=device))
+
+
+def _is_sized(name: str, value: Any) -> bool:
+    return is_dense(value) and not nn.parameter.is_lazy(value) and not name.endswith("_extra_state")
