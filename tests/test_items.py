@@ -3,7 +3,8 @@
 import enum
 import os
 import pickle
-from datetime import UTC, datetime
+import uuid
+from datetime import UTC, datetime, timedelta
 
 import datasets
 import numpy as np
@@ -80,6 +81,20 @@ def test_paths_enums_and_times_arrive_as_plain_values(fit, tmp_path):
     (batch,) = batches_of(fit, [{"path": tmp_path, "about": {"size": size, "when": when, "at": [tmp_path]}}])
     about = {"size": 1, "when": datetime(2024, 1, 1, 11, tzinfo=UTC), "at": [str(tmp_path)]}
     assert batch == {"path": [str(tmp_path)], "about": [about]}
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        (np.str_(""), ""),
+        (np.bytes_(b""), b""),
+        (uuid.UUID(int=1), uuid.UUID(int=1)),
+        (pd.Timedelta(-1.5, "s"), timedelta(seconds=-1.5)),
+        (pd.NaT, None),
+    ],
+)
+def test_what_a_frames_cell_holds_arrives_inside_a_dict(fit, value, expected):
+    assert batches_of(fit, [{"about": {"cell": value}}]) == [{"about": [{"cell": expected}]}]
 
 
 def test_a_grey_image_among_coloured_ones_arrives(fit):

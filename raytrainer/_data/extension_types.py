@@ -5,7 +5,7 @@ import json
 import pickle
 import re
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +16,7 @@ _SAFE_CLASSES = {
     "builtins": {"complex"},
     "datetime": {"date", "time", "timedelta", "timezone"},
     "decimal": {"Decimal"},
+    "uuid": {"UUID"},
     __name__: {"_array", "_datetime", "_scalar"},
 }
 
@@ -101,6 +102,8 @@ class _Pickler(pickle.Pickler):
             return _scalar, (value.dtype.str, value.tobytes())
         if isinstance(value, datetime):  # pandas' times and named time zones have classes of their own
             return _datetime, (value.isoformat(),)
+        if isinstance(value, timedelta):
+            return timedelta, (value.days, value.seconds, value.microseconds)
         named = value if hasattr(value, "__qualname__") else type(value)
         if not _is_safe(named.__module__, named.__qualname__):
             raise TypeError(f"it holds a {named.__qualname__}")
@@ -124,8 +127,8 @@ def _array(dtype: str, shape: tuple[int, ...], content: bytes) -> np.ndarray:
     return np.frombuffer(content, dtype).reshape(shape).copy()  # `collate` may write to it
 
 
-def _datetime(text: str) -> datetime:
-    return datetime.fromisoformat(text)
+def _datetime(text: str) -> datetime | None:
+    return None if text == "NaT" else datetime.fromisoformat(text)
 
 
 def _scalar(dtype: str, content: bytes) -> Any:

@@ -90,6 +90,8 @@ def _stored(column: pa.Array) -> pa.Array:
 
 def _plain(value: Any) -> Any:
     """Python's own types and NumPy arrays, which need none of the user's classes to be read."""
+    if isinstance(value, np.str_ | np.bytes_):
+        return value.item()
     if type(value) in _PLAIN_TYPES or isinstance(value, np.generic):
         return value
     if isinstance(value, Mapping):
