@@ -1,4 +1,4 @@
-"""Validation and evaluation data have the training data's labels and types, or are refused."""
+"""Validation and evaluation data have the training data's labels and types, or the user is told."""
 
 import datetime
 
@@ -12,6 +12,7 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 import raytrainer as rt
+from raytrainer._data import value_types
 from support.batches import Recording, batches_of
 from support.files import WRITERS
 
@@ -133,21 +134,26 @@ def test_numbers_get_the_training_datas_type(fit, tmp_path, training, other):
 
 
 @pytest.mark.parametrize("kind", SOURCES)
-def test_text_and_numbers_are_never_taken_for_each_other(fit, tmp_path, kind):
+def test_text_and_numbers_are_never_taken_for_each_other_in_silence(fit, tmp_path, caplog, kind):
+    value_types._warn_of_other_kind.cache_clear()
     codes, numbers = stored(kind, tmp_path / "a", x=["A1", "B2"]), stored(kind, tmp_path / "b", x=[1, 2])
     (digits := tmp_path / "digits.csv").write_text("x\n007\n8\n")
     result = fit(Recording, codes, steps=1)
     assert evaluated(digits, result)["x"] == ["007", "8"]
-    with pytest.raises(rt.DataError, match=r"'x' (holds text in the validation data, but int64|has 'A1')"):
-        fit(Recording, numbers, codes, steps=1)
+    assert batches_of(fit, numbers, codes)[1]["x"] == ["A1", "B2"]
+    assert caplog.text.count("'x' holds text in the validation data, but int64 in the training") == 1
     if kind != "csv":
-        with pytest.raises(
-            rt.DataError, match="'x' holds int64 in the evaluation data, but text in the training"
-        ):
-            evaluated(numbers, result)
+        assert evaluated(numbers, result)["x"].tolist() == [1, 2]
+        assert caplog.text.count("'x' holds int64 in the evaluation data, but text in the training") == 1
     if kind in WRITERS:
         assert evaluated(rt.Files(numbers, types={"x": "string"}), result)["x"] == ["1", "2"]
         assert evaluated(rt.Files(numbers, types={"x": "int8"}), result)["x"].dtype == torch.int8
+
+
+def test_a_stray_cell_does_not_make_text_of_a_column_that_training_had_as_numbers(fit, tmp_path):
+    (valid := tmp_path / "b.csv").write_text("x\n1\n2\nB7\n")
+    with pytest.raises(rt.DataError, match="line 4: 'x' has 'B7'"):
+        fit(Recording, pa.table({"x": [1, 2]}), valid, steps=1)
 
 
 def test_bytes_are_not_taken_for_the_floats_of_a_transformed_image(fit):
@@ -183,12 +189,12 @@ def test_a_column_that_is_empty_on_one_side_says_nothing_of_its_type(fit, tmp_pa
     assert (batch["note"], batch["label"]) == (["late"], [None])
 
 
-def test_json_values_stay_as_written_where_the_training_datas_did(fit, tmp_path):
+def test_json_values_stay_as_written_where_the_training_datas_did(fit, tmp_path, caplog):
     (train := tmp_path / "a.jsonl").write_text('{"x": "one", "n": 1}\n{"x": [1], "n": 2}')
     (valid := tmp_path / "b.jsonl").write_text('{"x": [1], "n": 1}\n{"x": [2], "n": 2}')
     assert batches_of(fit, train, valid)[1]["x"] == [[1], [2]]
-    with pytest.raises(rt.DataError, match="'x' holds values of several kinds in the validation data"):
-        batches_of(fit, valid, train)
+    batches_of(fit, valid, train)
+    assert "'x' holds values of several kinds in the validation data" in caplog.text
 
 
 def test_a_partition_that_is_text_in_training_stays_text(fit, tmp_path):

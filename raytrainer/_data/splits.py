@@ -1,4 +1,4 @@
-"""Reads validation, evaluation and prediction data with the training data's labels and types, or refuses it."""
+"""Reads validation, evaluation and prediction data with the training data's labels and types."""
 
 from collections.abc import Mapping
 from dataclasses import replace

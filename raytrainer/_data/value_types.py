@@ -59,22 +59,19 @@ def types_of(table: pa.Table) -> dict[str, str]:
 
 
 def check_types(own: Mapping[str, str], training: Mapping[str, str], label: str) -> None:
-    """Refuses what no conversion could make alike."""
+    """Tells of the columns that no conversion could make alike."""
     for name in (name for name in own if name in training):
         kinds = {own[name], training[name]}
-        if PIXELS in kinds and kinds & set(_FLOATS):
-            remedy = "Bytes from 0 to 255 seldom mean the same as floats, so convert both in the same way."
-        elif training[name] != JSON_VALUES and len(set(map(_family, kinds))) > 1:
-            remedy = (
-                "Give it one type in both, or leave it out. For files, rt.Files(types=...) converts it, and "
-                "rt.Files(columns=...) leaves it out."
-            )
-        else:
-            continue
-        raise DataError(
+        cause = (
             f"The column {name!r} holds {_shown(own[name])} in the {label} data, but {_shown(training[name])} in "
-            f"the training data. {remedy}"
+            "the training data."
         )
+        if PIXELS in kinds and kinds & set(_FLOATS):
+            raise DataError(
+                f"{cause} Bytes from 0 to 255 seldom mean the same as floats, so convert both in the same way."
+            )
+        if training[name] != JSON_VALUES and len(set(map(_family, kinds))) > 1:
+            _warn_of_other_kind(cause)
 
 
 def converted(columns: dict[str, np.ndarray], training: Mapping[str, str]) -> dict[str, np.ndarray]:
@@ -101,6 +98,16 @@ def _converted(name: str, column: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if ((cast != column) & ~np.isnan(column)).any():  # the training data's own gaps make floats too
         _warn_of_other_numbers(name, dtype, column.dtype)
     return column
+
+
+@cache  # once in each process
+def _warn_of_other_kind(cause: str) -> None:
+    """This is no error, since such a column is often an id that the task never reads."""
+    log.warning(
+        "%s It arrives as it is. If the task uses it, give it one type in both. For files, rt.Files(types=...) "
+        "converts it, and rt.Files(columns=...) leaves it out.",
+        cause,
+    )
 
 
 @cache  # once in each process

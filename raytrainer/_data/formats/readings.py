@@ -45,9 +45,9 @@ def decide(
         | dict.fromkeys(precedent.floats, pa.float64())
         | dict(options.types)
     )
-    # Training's other numbers may have gaps or fractions here, so they only rule out text.
-    numbers = {name: pa.float64() for name, kind in precedent.types.items() if value_types.is_number(kind)}
-    expected = {name: numbers[name] for name in numbers if not _are_flags(columns.get(name, ()))} | stated
+    # Where training had numbers, a few other cells among numbers are mistakes, and don't make the column text.
+    numbers = [name for name, kind in precedent.types.items() if value_types.is_number(kind)]
+    expected = {name: pa.float64() for name in numbers if _are_mostly_numbers(columns.get(name, ()))} | stated
     expected = dict.fromkeys(_columns_with_a_stray_row(columns, expected), pa.float64()) | expected
     numeric = {name: parts for name, parts in columns.items() if _holds_numbers(parts, expected.get(name))}
     every = [cells for parts in numeric.values() for cells in parts]
@@ -87,14 +87,15 @@ def _columns_with_a_stray_row(columns: Mapping[str, Sequence[Cells]], stated: Co
     return [name for names in by_line.values() if len(names) > 1 for name in names]
 
 
+def _are_mostly_numbers(parts: Sequence[Cells]) -> bool:
+    tallies = [cells.tally for cells in parts]
+    numbers = sum(tally.numbers for tally in tallies) + total(tallies, "amount")
+    return numbers >= max(total(tallies, "flag", "text"), min(1, total(tallies, "gap")))
+
+
 def _holds_numbers(parts: Sequence[Cells], stated: pa.DataType | None) -> bool:
     """A column of mostly numbers never turns to text in silence."""
-    tallies = [cells.tally for cells in parts]
-    numbers, others = (
-        sum(tally.numbers for tally in tallies) + total(tallies, "amount"),
-        total(tallies, "flag", "text"),
-    )
-    if not is_numeric(stated) if stated else numbers < max(others, min(1, total(tallies, "gap"))):
+    if not (is_numeric(stated) if stated else _are_mostly_numbers(parts)):
         return False
     if not stated and (coded := [cells for cells in parts if "text" in cells.tally.counts]):
         _warn_of_text(coded[0])
@@ -164,10 +165,6 @@ def _number_type(parts: Sequence[Cells], marks: Mapping[tuple[Entry, str], str])
             remedy = f"State rt.Files(types={{{cells.name!r}: 'string'}}), or 'float64' to round it."
             raise cells.refusal(huge, f", which is past {limit}, too much for {holder}. {remedy}")
     return pa.int64() if whole else pa.float64()
-
-
-def _are_flags(parts: Sequence[Cells]) -> bool:
-    return {look for cells in parts for look in cells.tally.counts} == {"flag"}
 
 
 def _other_type(parts: Sequence[Cells]) -> pa.DataType:

@@ -239,15 +239,15 @@ def test_json_values_cross_the_cluster_as_they_are_written(fit, tmp_path):
     assert found == [{"x": row["x"], "given": str(row["x"])} for row in rows]
 
 
-def test_nested_tensors_cross_the_cluster_and_predictions_get_the_training_datas_types(fit):
+def test_nested_tensors_cross_the_cluster_and_predictions_get_the_training_datas_types(fit, caplog):
     items = [{"x": {"boxes": torch.ones(n // 9, 4).int()}, "at": torch.tensor([n])} for n in range(10)]
     result = fit(Describing, pa.table({"x": [0.5, 1.5]}), items, steps=1)
     found = predicted(items, result, keep_columns=["at"]).take_all()
     assert found == [{"at": [n], "given": str(item["x"])} for n, item in enumerate(items)]
     predict = partial(rt.predict, Describing, checkpoint=result.checkpoint, cluster=rt.Cluster(workers=0))
     assert predict(pa.table({"x": [1]})).take_all() == [{"given": "tensor(1.)"}]
-    with pytest.raises(rt.DataError, match="'x' holds text in the prediction data, but float64"):
-        predict(pa.table({"x": ["one"]}))
+    assert predict(pa.table({"x": ["one"]})).take_all() == [{"given": "one"}]
+    assert "'x' holds text in the prediction data, but float64" in caplog.text
 
 
 def test_a_ray_data_set_sets_and_follows_the_types_of_other_splits(fit):
