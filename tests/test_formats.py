@@ -168,13 +168,16 @@ def test_each_option_changes_what_is_read_or_is_refused_by_name(tmp_path, extens
 
 
 @pytest.mark.parametrize("extension", ["parquet", "arrow", "csv", "jsonl"])
-def test_columns_and_types_may_name_only_what_is_there(tmp_path, extension):
+def test_a_type_for_a_column_that_is_not_there_is_never_ignored_in_silence(tmp_path, caplog, extension):
     (tmp_path / "year=2024").mkdir()
     WRITERS[extension](FLAT, tmp_path / "year=2024" / f"rows.{extension}")
     only_folders = rt.Files(tmp_path, columns=["year"], types={"id": "int32"})
     assert only_folders.read().to_pydict() == {"year": [2024] * 50}
     with pytest.raises(rt.DataError, match="names the column 'di', but"):
-        rt.Files(tmp_path, columns=["id"], types={"di": "int32"}).read()
+        rt.Files(tmp_path, types={"di": "int32"}).read()
+    assert "Check the spelling" not in caplog.text
+    assert rt.Files(tmp_path, columns=["id"], types={"di": "int32"}).read().column_names == ["id"]
+    assert caplog.text.count("names ['di'], which") == 1
     if extension != "jsonl":
         with pytest.raises(rt.ConfigError, match=r"Files\.types has 'json', which is for jsonl"):
             rt.Files(tmp_path, types={"text": "json"}).read()

@@ -1,5 +1,6 @@
 """The one schema of several files, with the columns in their folders' names."""
 
+import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -14,6 +15,8 @@ from raytrainer._data.options import Options
 from raytrainer._data.precedent import Precedent
 from raytrainer._data.value_types import TEXT, is_time, type_name
 from raytrainer._errors import DataError
+
+log = logging.getLogger(__name__)
 
 
 def partition_values(files: Sequence[DataFile], as_text: Collection[str]) -> list[dict[str, pa.Scalar]]:
@@ -61,7 +64,16 @@ def common_schema(
                 f"{file.entry} clashes with the files before it: {error}. Give each column one type, or state it "
                 "with rt.Files(types=...)."
             ) from None
+    if files and options.columns and options.types:
+        _warn_of_unknown_types(files[0], partitions[0], options)
     return common
+
+
+def _warn_of_unknown_types(file: DataFile, partition: Collection[str], options: Options) -> None:
+    """Such a name may be a typing error, or a column of another split that shares the types, such as the label."""
+    known = {*file.schema.names, *file.unread, *partition}
+    if unknown := [name for name in options.types if name not in known]:
+        log.warning("rt.Files(types=...) names %s, which %s lacks. Check the spelling.", unknown, file.entry)
 
 
 def like_training(schema: pa.Schema, options: Options, training: Precedent) -> pa.Schema:
@@ -104,10 +116,9 @@ def _chosen_columns(file: DataFile, fields: list[pa.Field], options: Options) ->
     names = [each.name for each in fields]
     if len(set(names)) < len(names):
         raise DataError(f"{file.entry} has two columns of one name, among {names}. Rename one.")
-    held = [*names, *file.unread]
-    read, known = set(names), set(held)
-    lacking = [name for name in options.columns or () if name not in read]
-    if lacking := lacking or [name for name in options.types if name not in known]:
+    read = set(names)
+    if lacking := [name for name in options.columns or options.types if name not in read]:
+        held = [*names, *file.unread]
         raise DataError(f"rt.Files names the column {lacking[0]!r}, but {file.entry} has only these: {held}.")
     kinds = {each.name: _plain_type(each.type) for each in fields} | dict(options.types)
     return pa.schema({name: kinds[name] for name in options.columns or names})
