@@ -93,8 +93,7 @@ def as_trained(rows):
 
 
 def test_the_signature_has_inputs_and_outputs_and_the_label_is_optional(model):
-    types = dict.fromkeys(INPUTS, "any") | {"size": "double", "city": "string", "flag": "boolean"}
-    required = {name: (kind, True) for name, kind in types.items()}
+    required = dict.fromkeys(INPUTS, ("any", True))
     assert described(model.metadata.signature.inputs) == required | {"y": ("any", False)}
     outputs = "['logits': Array(float) (required), 'label': long (required), 'seen': string (required)]"
     assert str(model.metadata.signature.outputs) == outputs
@@ -113,6 +112,15 @@ def test_the_task_gets_the_types_that_it_was_trained_on(model, form, count):
         "other types": lists | {"zip": [1234] * count, "count": list(map(float, lists["count"]))},
     }
     assert list(model.predict(given[form])["seen"]) == as_trained(rows)
+
+
+def test_whole_numbers_pass_for_floats_and_categories_for_text(model):
+    rows = mixed_table(2).set_column(2, "size", pa.array([2, 3], pa.float32()))
+    for given in (
+        rows.to_pydict() | {"size": [2, 3]},
+        rows.to_pandas().astype({"size": "int64", "city": "category"}),
+    ):
+        assert list(model.predict(given)["seen"]) == as_trained(rows)
 
 
 def test_a_request_to_mlflows_server_is_answered(model):
@@ -142,7 +150,7 @@ def test_a_value_that_does_not_fit_the_trained_type_is_not_changed(model):
 
 def test_a_dict_of_text_is_as_many_rows_as_it_has_texts(log_model, fit):
     model = log_model(Reader, pa.table({"text": ["some text"] * 12}), fit, workers=2)
-    assert described(model.metadata.signature.inputs) == {"text": ("string", True)}
+    assert described(model.metadata.signature.inputs) == {"text": ("any", True)}
     for texts in (["a", "bcd"], ["ab"]):
         for given in ({"text": texts}, pd.DataFrame({"text": texts})):
             assert list(model.predict(given)["length"]) == list(map(len, texts))

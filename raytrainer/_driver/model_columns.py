@@ -4,7 +4,6 @@ import copy
 import logging
 from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
 
 from raytrainer._data.columns import to_arrow
@@ -24,8 +23,6 @@ class ModelColumns:
     outputs: pa.Schema
     required: frozenset[str]
     """The inputs without which the prediction fails."""
-    whole_numbers: frozenset[str]
-    """The inputs whose sampled values are all whole numbers, in whatever type."""
 
 
 def find_model_columns(replica: Replica, sample: Columns) -> ModelColumns:
@@ -50,8 +47,7 @@ def find_model_columns(replica: Replica, sample: Columns) -> ModelColumns:
         required = frozenset(filter(is_required, sample if len(sample) <= _MAX_COLUMNS_TRIED else ()))
     finally:
         replica.task.train()
-    whole_numbers = frozenset(name for name, column in sample.items() if _holds_whole_numbers(column))
-    return ModelColumns(_schema_of(sample), outputs, required, whole_numbers)
+    return ModelColumns(_schema_of(sample), outputs, required)
 
 
 def warn_of_no_signature(cause: Exception) -> None:
@@ -64,13 +60,3 @@ def warn_of_no_signature(cause: Exception) -> None:
 
 def _schema_of(columns: Columns) -> pa.Schema:
     return pa.schema({name: to_arrow(column).type for name, column in columns.items()})
-
-
-def _holds_whole_numbers(column: np.ndarray) -> bool:
-    if column.ndim > 1 or column.dtype.kind not in "iufOU":
-        return False
-    try:
-        numbers = column.astype(np.float64)
-    except (TypeError, ValueError):
-        return False
-    return np.array_equal(numbers, np.floor(numbers), equal_nan=True)

@@ -1,9 +1,9 @@
 """A logged model's signature.
 
-MLflow enforces the inputs' types, so an input has the type `any` wherever a narrower one would refuse ordinary rows:
+Every input has the type `any`, since MLflow enforces input types, and each narrower one refuses ordinary rows:
+- `double` refuses Python's integers, and `long` refuses a column with missing values.
+- `string` refuses pandas' categories, and `datetime` refuses time zones.
 - With an array type, MLflow takes a dict of columns for a single row. A tensor type refuses lists and optional columns.
-- `long` refuses a column with missing values, and `double` refuses one of int64.
-- `datetime` refuses time zones.
 """
 
 from functools import cached_property
@@ -15,18 +15,15 @@ from raytrainer._data.columns import is_list
 from raytrainer._driver.model_columns import ModelColumns, warn_of_no_signature
 from raytrainer._tracking.destination import import_mlflow
 
-_INPUT_TYPES = (
-    (pa.types.is_floating, "double"),  # `float` would refuse Python's floats
-    (pa.types.is_boolean, "boolean"),
-    (pa.types.is_string, "string"),
-    (pa.types.is_binary, "binary"),
-)
 _OUTPUT_TYPES = (
     (pa.types.is_float32, "float"),
+    (pa.types.is_floating, "double"),
     (pa.types.is_int32, "integer"),
     (pa.types.is_integer, "long"),
     (pa.types.is_timestamp, "datetime"),
-    *_INPUT_TYPES,
+    (pa.types.is_boolean, "boolean"),
+    (pa.types.is_string, "string"),
+    (pa.types.is_binary, "binary"),
 )
 
 
@@ -50,28 +47,17 @@ def _signature_of(columns: ModelColumns) -> Any:
     from mlflow.types.schema import AnyType, ColSpec, Schema
 
     inputs: list[Any] = [
-        ColSpec(
-            AnyType() if field.name in columns.whole_numbers else _scalar_type(field.type, _INPUT_TYPES),
-            field.name,
-            required=field.name in columns.required,
-        )
-        for field in columns.inputs
+        ColSpec(AnyType(), name, required=name in columns.required) for name in columns.inputs.names
     ]
     outputs: list[Any] = [ColSpec(_output_type(field.type), field.name) for field in columns.outputs]
     return import_mlflow().models.ModelSignature(Schema(inputs), Schema(outputs))
 
 
 def _output_type(kind: pa.DataType) -> Any:
-    from mlflow.types.schema import Array, Object, Property
+    from mlflow.types.schema import AnyType, Array, DataType, Object, Property
 
     if is_list(kind):
         return Array(_output_type(kind.value_type))
     if pa.types.is_struct(kind):
         return Object([Property(field.name, _output_type(field.type)) for field in kind])
-    return _scalar_type(kind, _OUTPUT_TYPES)
-
-
-def _scalar_type(kind: pa.DataType, names: tuple[tuple[Any, str], ...]) -> Any:
-    from mlflow.types.schema import AnyType, DataType
-
-    return next((DataType[name] for matches, name in names if matches(kind)), AnyType())
+    return next((DataType[name] for matches, name in _OUTPUT_TYPES if matches(kind)), AnyType())
