@@ -1,5 +1,6 @@
 """A run ends even where MLflow keeps refusing one thing and takes the rest."""
 
+import threading
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -54,6 +55,24 @@ def test_a_file_that_arrived_in_part_is_sent_again(tracked, uri):
     (copy / "part-00000.safetensors").write_bytes(b"half")
     tracked()
     assert weights(Mlp, f"runs:/{result.run_id}").keys() == weights(Mlp, result.checkpoint).keys()
+
+
+def test_a_try_that_began_before_the_runs_end_is_not_the_last(monkeypatch):
+    def refuse(_):
+        tries.append(queue.is_worth_waiting_for(3600))
+        if len(tries) == 5:
+            queue.hurry()
+        if len(tries) == 6:
+            queue.stop()
+            done.set()
+        raise ValueError
+
+    monkeypatch.setattr(sender, "_BATCH_SECONDS", 0)
+    tries, done, queue = [], threading.Event(), sender.Sender("points", object, lambda _: None)
+    queue.submit(None, refuse)
+    queue.start()
+    done.wait()
+    assert tries[-1]
 
 
 def test_a_refused_model_ends_the_wait(tracked, monkeypatch, caplog):

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext, suppress
 from functools import cached_property
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,12 @@ def accepted_key(key: str) -> str:
     if (safe := "/".join(parts)) == key and len(key) <= _LONGEST_KEY:
         return key
     return f"{safe[: _LONGEST_KEY - 7]}-{hashlib.blake2b(key.encode(), digest_size=3).hexdigest()}"
+
+
+def is_bad_request(error: Exception) -> bool:
+    """Whether MLflow is up, and objects to what it was sent."""
+    is_mlflows = isinstance(error, import_mlflow().MlflowException)
+    return is_mlflows and error.get_http_status_code() == HTTPStatus.BAD_REQUEST  # type: ignore[attr-defined]
 
 
 class MlflowRun:

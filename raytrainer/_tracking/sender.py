@@ -79,13 +79,15 @@ class Sender:
     def _work(self) -> None:
         while not self.stopped:
             self._wake.clear()
+            was_hurried = self._hurried
             try:
                 self._send_queued()
             except Exception as error:
                 self.error, self.failures_while_behind = error, self.failures_while_behind + 1
                 if not self.stopped:
                     self._on_failure(self)
-                self._refusals += self._run is not None
+                # A try that began before the run's end may have missed its last calls, so it isn't the last try.
+                self._refusals += self._run is not None and was_hurried == self._hurried
                 self._run = None
             delay = _BATCH_SECONDS * (1 if self._hurried else max(1, self.failures_while_behind))
             self._wake.wait(min(delay, _LONGEST_RETRY_SECONDS))

@@ -29,7 +29,7 @@ from raytrainer._storage import Location
 from raytrainer._tracking.destination import LOG_CHECKPOINTS_TAG, STORAGE_TAG, Destination, import_mlflow
 from raytrainer._tracking.failures import FailureLog
 from raytrainer._tracking.mirror import CheckpointMirror
-from raytrainer._tracking.mlflow_run import MOST_POINTS_PER_CALL, MlflowRun
+from raytrainer._tracking.mlflow_run import MOST_POINTS_PER_CALL, MlflowRun, is_bad_request
 from raytrainer._tracking.model import PackedTask
 from raytrainer._tracking.retries import limit_retries_on_this_thread
 from raytrainer._tracking.sender import Call, Sender
@@ -63,6 +63,8 @@ class Tracker(Reporter):
         self._identity: str | None = None
         self._history: deque[pa.RecordBatch] = deque()
         self._points: deque[Point] = deque()
+        self._set_aside: dict[str, list[Point]] = {}
+        """By key: the points of a batch that MLflow refused, and the later points of those keys."""
         self._kept: list[Location] = []
         self._mirror, self._columns = CheckpointMirror(store), LoggedColumns(None)
         self._failures = FailureLog(destination.uri, store.folder.name)
@@ -163,15 +165,44 @@ class Tracker(Reporter):
     def _send_points(self, run: MlflowRun) -> None:
         """Nothing leaves a queue until MLflow has it."""
         while self._history:
-            run.log_points(Point(**row) for row in self._history[0].to_pylist())
+            self._send_or_set_aside(run, [Point(**row) for row in self._history[0].to_pylist()])
             self._history.popleft()
             self._note_progress("points")
         for left in range(len(self._points), 0, -MOST_POINTS_PER_CALL):
             batch = [self._points[index] for index in range(min(left, MOST_POINTS_PER_CALL))]
-            run.log_points(batch)
+            self._send_or_set_aside(run, batch)
             for _ in batch:
                 self._points.popleft()
             self._note_progress("points")
+        self._send_key_by_key(run)
+
+    def _send_or_set_aside(self, run: MlflowRun, points: list[Point]) -> None:
+        """One refused key loses its whole batch, so it must not stay at the front of the queue."""
+        try:
+            run.log_points(point for point in points if point.key not in self._set_aside)
+            unsent = [point for point in points if point.key in self._set_aside]
+        except Exception as error:
+            if not is_bad_request(error):
+                raise
+            unsent = points
+        for point in unsent:
+            self._set_aside.setdefault(point.key, []).append(point)
+
+    def _send_key_by_key(self, run: MlflowRun) -> None:
+        refusals = []
+        for key, points in list(self._set_aside.items()):
+            try:
+                while points:
+                    run.log_points(points[:MOST_POINTS_PER_CALL])
+                    del points[:MOST_POINTS_PER_CALL]
+                    self._note_progress("points")
+                del self._set_aside[key]
+            except Exception as error:
+                if not is_bad_request(error):
+                    raise
+                refusals.append(f"it refuses the metric {key!r}: {error}")
+        if refusals:
+            raise ValueError(refusals[0])
 
     def _note_progress(self, what: str) -> None:
         """Called between the parts of a long call, which it ends if the run no longer waits."""

@@ -94,6 +94,25 @@ def test_refused_points_hold_up_neither_the_status_nor_a_checkpoint(fit, proxy, 
     assert "It lacks: points." in warnings_in(caplog)[-1]
 
 
+def test_a_refused_metric_holds_up_no_other_and_a_later_attempt_sends_it(fit, proxy, client, caplog):
+    proxy.fault = lambda method, path, body: 400 if method == "POST" and b"train/lr" in body else None
+    result = fit(steps=30)
+    assert len(client.get_metric_history(result.run_id, "train/loss")) == 30
+    assert "refuses the metric 'train/lr'" in caplog.text
+    assert "It lacks: points" in warnings_in(caplog)[-1]
+
+    proxy.fault = lambda *_: None
+    assert_finished_with_every_point(client, fit(steps=30))
+
+
+def test_points_that_are_refused_for_a_while_all_arrive(fit, proxy, client):
+    def refuse_the_first(method, path, body):
+        return 400 if b'"metrics"' in body and len(proxy.faulted) < 4 else None
+
+    proxy.fault = refuse_the_first
+    assert_finished_with_every_point(client, fit(steps=30))
+
+
 def test_calls_that_hang_hold_up_neither_points_nor_the_status(fit, proxy, client, caplog, monkeypatch):
     def hang(method, path, body):
         return HANG if method == "PUT" or path.endswith(("/set-tag", "/logged-models/search")) else None
