@@ -180,3 +180,20 @@ def test_an_attribute_on_which_the_workers_disagree_is_refused(fit):
     assert fit(Peaking, table(), epochs=1).metrics["train/peak"] == tensors(table())["x"].max()
     with pytest.raises(rt.TaskError, match=r"'peak' keeps largest in a plain attribute.*add_state"):
         fit(Peaking, table(), workers=2)
+
+
+@pytest.mark.parametrize("rare_ids", [(4, 10), (1, 10)])
+def test_an_attribute_that_counts_only_some_batches_is_refused_on_several_workers(fit, rare_ids):
+    def count(self, ids):
+        self.hits += sum(each in rare_ids for each in ids.tolist())
+
+    class Counting(Mlp):
+        def compute_loss(self, batch):
+            return {"loss": super().compute_loss(batch), "rare": batch["id"]}
+
+        def configure_metrics(self):
+            return {"rare": own_metric(torch.tensor(0.0), "sum", count, lambda m: m.hits, hits=0)}
+
+    assert fit(Counting, table(), epochs=1).metrics["train/rare"] == 2
+    with pytest.raises(rt.TaskError, match=r"'rare' keeps hits in a plain attribute"):
+        fit(Counting, table(), workers=2)

@@ -86,3 +86,24 @@ def test_a_run_that_diverges_keeps_and_names_its_last_checkpoint_from_before_the
     assert len(list(fit.storage.glob("run/checkpoints/*"))) == 2
     mended = run(partial(Diverging, 1), steps=15, resume_from=named, allow_changes="plan.steps")
     assert curve(mended, "train/loss") == pytest.approx(plain_loop(Mlp, table(), epochs=3).losses)
+
+
+def test_other_buffers_may_hold_infinities_and_a_new_nan_gets_a_warning(fit, caplog):
+    class Masked(Mlp):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mask", None)
+            self.register_buffer("share", torch.zeros(1))
+
+        def compute_loss(self, batch):
+            self.mask, self.share = nn.Transformer.generate_square_subsequent_mask(3), self.share / 0
+            return super().compute_loss(batch)
+
+    assert fit(Masked, table(), workers=2).steps == 10
+    assert caplog.messages == ["The buffer share is no longer finite."]
+
+
+def test_a_run_whose_every_update_spoils_a_weight_ends_after_three(fit):
+    task = partial(Mlp, partial(optim.SGD, lr=torch.inf))
+    with pytest.raises(rt.TaskError, match="3 updates in a row left"):
+        fit(task, table(), on_nonfinite="skip")

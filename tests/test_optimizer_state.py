@@ -301,3 +301,17 @@ class Functional(rt.Task):
 def test_a_functional_sparse_embedding_matches(fit, optimizer, workers):
     task = partial(Functional, optimizer)
     assert_matches_plain(fit(task, table(), workers=workers), task, plain_loop(task, table()))
+
+
+def test_an_optimizer_that_fails_without_gradients_or_keeps_diagnostics_is_still_sharded(fit, caplog):
+    class Foreach(Custom):
+        @torch.no_grad()
+        def step(self):
+            parameters = [p for p in self.param_groups[0]["params"] if p.grad is not None]
+            torch._foreach_add_(parameters, [p.grad for p in parameters], alpha=-0.05)
+            self.last_norm = parameters[0].grad.norm().item()
+
+    task = partial(TwoHeads, Foreach)
+    assert_matches_plain(fit(task, table(), workers=4), task, plain_loop(task, table()))
+    (message,) = caplog.messages
+    assert "its attributes depend on which tensors" in message

@@ -226,3 +226,11 @@ def test_early_stopping_on_another_metric_counts_anew(fit):
     run = partial(fit, partial(Scripted, loss=[1, 1, 1], other=[9, 8, 7]), table(), table(1), name="run")
     run(epochs=1, callbacks=[rt.EarlyStopping(patience=1)])
     assert run(epochs=3, callbacks=[rt.EarlyStopping("valid/other", patience=1)]).reason == "completed"
+
+
+def test_a_misspelt_monitor_costs_no_checkpoint(fit):
+    run = partial(fit, partial(Scripted, loss=[1, 2, 3]), table(), table(1), name="run", checkpoint_every=1)
+    best = run(epochs=2).best_checkpoint
+    with pytest.raises(rt.ConfigError, match="valid/los"):
+        run(epochs=3, monitor="valid/los")
+    assert run(epochs=3).best_checkpoint == best

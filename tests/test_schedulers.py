@@ -75,7 +75,12 @@ def test_a_schedule_that_was_meant_for_epochs_gets_one_early_warning(fit, caplog
 
 
 @pytest.mark.parametrize(
-    "schedule", [lambda o: CosineAnnealingLR(o, 20), lambda o: LambdaLR(o, lambda n: n / 20)]
+    "schedule",
+    [
+        lambda o: CosineAnnealingLR(o, 20),
+        lambda o: StepLR(o, 1, 0.999),
+        lambda o: LambdaLR(o, lambda n: n / 20),
+    ],
 )
 def test_a_schedule_that_spans_the_run_gets_no_warning(fit, caplog, schedule):
     fit(partial(Scheduled, schedule), table(), epochs=4)

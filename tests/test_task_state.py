@@ -154,7 +154,7 @@ class Annealed(Mlp):
 class Remembered(Mlp):
     def __init__(self):
         super().__init__()
-        self.losses = [1.0]
+        self.losses, self.factor = [1.0], 1.0
 
     def get_extra_state(self):
         return self.losses
@@ -163,7 +163,10 @@ class Remembered(Mlp):
         self.losses = state
 
     def run_step(self, step):
-        self.losses.append(step.minimize(lambda batch: self.compute_loss(batch) / max(self.losses)).loss)
+        self.factor *= 0.9
+        self.losses.append(
+            step.minimize(lambda batch: self.compute_loss(batch) * self.factor / max(self.losses)).loss
+        )
 
 
 @pytest.mark.parametrize("task", [Annealed, Remembered])
@@ -190,6 +193,18 @@ def changing(in_forward=lambda task, batch: None, in_run_step=lambda task, step:
     return Changing
 
 
+def at_step_3(change):
+    return changing(in_run_step=lambda task, step: step.index == 2 and change(task))
+
+
+class Averager:
+    def __init__(self):
+        self.copy = nn.Linear(1, 1)
+
+    def __call__(self):
+        self.copy.weight.data.mul_(0.9)
+
+
 @pytest.mark.parametrize(
     ("task", "warning"),
     [
@@ -206,6 +221,15 @@ def changing(in_forward=lambda task, batch: None, in_run_step=lambda task, step:
             "run_step changes the attribute ema",
         ),
         (changing(lambda task, _: task.net[0].bias.data.mul_(0.9)), "A forward pass changes net.0.bias"),
+        (
+            at_step_3(lambda task: setattr(task, "anchor", torch.ones(1))),
+            "run_step changes the attribute anchor",
+        ),
+        (at_step_3(lambda task: task.net.__setitem__(1, nn.ReLU())), "The module net.1 was put in"),
+        (
+            changing(in_run_step=lambda task, _: task.helper(), helper=Averager),
+            "run_step changes the attribute helper",
+        ),
         (changing(noise=torch.Generator), "The random generator noise"),
         (changing(noise=np.random.default_rng), "The random generator noise"),
         (changing(noise=random.Random), "The random generator noise"),
@@ -286,10 +310,6 @@ def test_the_remedies_for_such_a_forward_pass_work(fit):
     assert_matches_plain(fit(Remedied, table(), workers=3), Remedied, plain_loop(Remedied, table()))
 
 
-def at_step_3(change):
-    return changing(in_run_step=lambda task, step: step.index == 2 and change(task))
-
-
 @pytest.mark.parametrize(
     ("task", "message"),
     [
@@ -318,3 +338,26 @@ def test_a_sparse_buffer_that_changes_is_refused(fit):
 
     with pytest.raises(rt.TaskError, match=r"sparse buffer adjacency\. Make it dense"):
         fit(Rewired, table())
+
+
+def test_a_buffer_that_validation_fills_as_a_cache_stays_filled(fit):
+    class Cached(Mlp):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("head", torch.zeros(3, 16))
+
+        def train(self, mode=True):
+            self.is_filled = False
+            return super().train(mode)
+
+        def validation_step(self, batch):
+            if not self.is_filled:
+                self.head.copy_(self.net[2].weight)
+                self.is_filled = True
+            return F.cross_entropy(
+                F.linear(self.net[:2](batch["x"]), self.head, self.net[2].bias), batch["y"]
+            )
+
+    assert fit(Cached, table(), table(20), workers=2).metrics["valid/loss"] == pytest.approx(
+        fit(Mlp, table(), table(20)).metrics["valid/loss"]
+    )

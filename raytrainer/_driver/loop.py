@@ -26,6 +26,7 @@ from raytrainer._errors import Error, NonFiniteUpdateError, NoUpdatesError, Task
 log = logging.getLogger(__name__)
 
 _STEPS_BEFORE_PROFILE, _PROFILED_STEPS = 2, 5
+_MOST_UNDONE_IN_A_ROW = 3
 
 
 class _StopWaiting(Exception):
@@ -92,12 +93,17 @@ class Driver:
                 self._validator.unsaved_best = False
                 self._regrouper.lost(loss)
             except NonFiniteUpdateError as error:
-                index, call, weight = error.args
-                log.warning(
-                    "Step %d left %s not finite, so the run goes back and skips it.", index + 1, weight
-                )
-                self._undone[index, call] = weight
-                self._regrouper.roll_back()
+                self._undo(*error.args)
+
+    def _undo(self, index: int, call: int, weight: str) -> None:
+        """Each time costs a replay, so a run whose every update fails ends early."""
+        self._undone[index, call] = weight
+        if {step for step, _ in self._undone} >= set(range(index + 1 - _MOST_UNDONE_IN_A_ROW, index + 1)):
+            raise NoUpdatesError(
+                f"{_MOST_UNDONE_IN_A_ROW} updates in a row left {weight} not finite. Check the optimizer's settings."
+            ) from None
+        log.warning("Step %d left %s not finite, so the run goes back and skips it.", index + 1, weight)
+        self._regrouper.roll_back()
 
     def _how_to_go_on(self, error: TaskError) -> str:
         if not isinstance(error, NoUpdatesError):

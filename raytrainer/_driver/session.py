@@ -64,7 +64,8 @@ class Session:
         self.saver.adopt(start.checkpoint if start and start.own else None)
         if start and start.own and self._monitor_in(start) != self.monitor:
             best, self.books.progress.best = self.monitor.best_of(self.saver.kept.names, self.books.history)
-            self.saver.kept = replace(self.saver.kept, best=best)
+            # Without a value for any of them, the metric may be misspelt. The old best must outlive that.
+            self.saver.kept = replace(self.saver.kept, best=best or self.saver.kept.best)
         if self.saver.kept.best is None:
             self.books.progress.best = None
         if start and start.own and not self.identity:
@@ -84,7 +85,7 @@ class Session:
         monitored = (
             self.monitor.scheduled_values(history, self.run.validate_every, progress.epochs) if names else []
         )
-        return Changes(names, monitored, new_data or self._monitor_in(start) not in (None, self.monitor))
+        return Changes(names, monitored, new_data or "plan.validation" in names)
 
     def record(self) -> dict[str, Any]:
         """What a manifest says of the run as a whole."""

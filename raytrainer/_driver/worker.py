@@ -194,7 +194,7 @@ class Worker:
                 spec = StepSpec(step, span.epoch, span.undone)
                 report = engine.train_step(spec, rows, lambda: self._halted_span == span.number)
                 if engine.side_effects.thorough:
-                    state.check_savable(engine)
+                    report.warnings += state.check_savable(engine)
                 if group.rank == 0:
                     self._reports.append(report)
                 if after_step() or report.halt:

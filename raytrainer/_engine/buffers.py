@@ -13,7 +13,13 @@ from torch import nn
 
 from raytrainer._engine.buckets import broadcast
 from raytrainer._engine.group import Group
-from raytrainer._engine.introspection import is_dense, persistent_buffers, version_of
+from raytrainer._engine.introspection import (
+    MODULE_ATTRIBUTES,
+    AttributeWatch,
+    is_dense,
+    persistent_buffers,
+    version_of,
+)
 from raytrainer._errors import TaskError
 
 # Larger buffers are mostly constant tables and masks, so comparing them is cheaper than sending them.
@@ -70,9 +76,8 @@ class Buffers:
     def overflows(self) -> list[torch.Tensor]:
         """Flags, which may still be on the device, for whether a kept buffer is no longer finite."""
         groups = defaultdict[Any, list[tuple[torch.Tensor, torch.Tensor]]](list)
-        for name, (before, kept) in self._kept_floats().items():
-            small = kept.nbytes < _ALWAYS_SENT_BELOW_BYTES  # they are joined, to save kernel launches
-            groups[(kept.dtype, kept.device) if small else name].append((before.flatten(), kept.flatten()))
+        for before, kept in self._kept_floats().values():  # they are joined, to save kernel launches
+            groups[kept.dtype, kept.device].append((before.flatten(), kept.flatten()))
         return [_overflowed(*map(torch.cat, zip(*pairs, strict=True))) for pairs in groups.values()]
 
     def overflowed_names(self) -> list[str]:
@@ -112,14 +117,53 @@ class Buffers:
             setattr(*self._slots[name], tensor)
 
     def _kept_floats(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-        """Each one before and after. One that is new or resized counts as having been finite."""
-        pairs = {}
-        for name, kept in self._kept.items():
-            if kept is not None and kept.is_floating_point() and kept.itemsize > 1:
-                before = self._before[name]
-                comparable = before is not None and _is_laid_out_alike(before, kept)
-                pairs[name] = (before if before is not None and comparable else torch.zeros_like(kept), kept)
-        return pairs
+        """Each one before and after, unless it is a large table or has just been resized."""
+        return {
+            name: (before, kept)
+            for name, kept in self._kept.items()
+            if kept is not None
+            and (before := self._before[name]) is not None
+            and kept.is_floating_point()
+            and kept.itemsize > 1
+            and _is_laid_out_alike(before, kept)
+            and (kept.nbytes < _ALWAYS_SENT_BELOW_BYTES or is_running_statistic(name))
+        }
+
+
+class EvalBuffers:
+    """Undoes what forward passes in eval mode do to buffers, as quantization's observers learn there too.
+
+    Otherwise a row's score would depend on the rows that its worker had scored before.
+    """
+
+    def __init__(self, task: nn.Module) -> None:
+        places = persistent_buffers(task).values()
+        self._tensors = {place: getattr(*place) for place in places}
+        self._copies = {
+            place: tensor.detach().clone()
+            for place, tensor in self._tensors.items()
+            if is_dense(tensor)
+            and tensor.nbytes < _ALWAYS_SENT_BELOW_BYTES  # a large one may be quantized weights
+        }
+        self._attributes = [AttributeWatch(module, MODULE_ATTRIBUTES, depth=0) for module in task.modules()]
+
+    def undo(self) -> None:
+        # A buffer that changes along with a plain attribute is a cache, and the attribute says that it is filled.
+        if not self._tensors or any(watch.changed() for watch in self._attributes):
+            return
+        for place, tensor in self._tensors.items():
+            if getattr(*place) is not tensor:
+                setattr(*place, tensor)
+        for place, copy in self._copies.items():
+            if _is_laid_out_alike(tensor := self._tensors[place], copy):
+                tensor.detach().copy_(copy)
+            else:
+                tensor.data = copy.clone()
+
+
+def is_running_statistic(name: str) -> bool:
+    """The buffers of normalization layers, in which no NaN or infinity is ever meant."""
+    return name.rpartition(".")[2].startswith("running_")
 
 
 def materialize_views(task: nn.Module) -> None:

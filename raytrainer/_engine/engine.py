@@ -82,7 +82,7 @@ class Engine(Replica):
         self.side_effects.enter_run_step()
         self.task.run_step(step)
         self.side_effects.leave_run_step()
-        report.warnings = self._warnings(spec)
+        report.warnings += self._warnings(spec)
         if report.halt is None:
             report.halt = any(self.group.share(wants_halt()))
         self.stopwatch.lap("update")

@@ -3,8 +3,9 @@
 The private attributes of `nn.Module` and `Tensor` that this needs are used nowhere else.
 """
 
+import inspect
 from collections import deque
-from collections.abc import Hashable, Mapping, Set
+from collections.abc import Collection, Hashable, Set
 from itertools import islice
 from typing import Any
 
@@ -15,8 +16,8 @@ from torch import nn
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 """Those that every module has."""
 _SCALARS = frozenset({bool, int, float, str, type(None)})
-# State that torch objects hold is tracked elsewhere, so a reference to one is never state itself.
-_TRACKED = (nn.Parameter, nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
+# Their state is saved by other means, so a reference to one is never state itself.
+_SAVED_ELSEWHERE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _ITEMS_LOOKED_AT = 8
 
 
@@ -44,35 +45,51 @@ def is_scalar(value: Any) -> bool:
 
 
 class AttributeWatch:
-    """Remembers an object's plain attributes, and looks `depth` levels into those that hold further values."""
+    """Remembers an object's plain attributes, and looks `depth` levels into those that hold further values.
 
-    def __init__(self, owner: Any, ignored: Set[str], depth: int = 2) -> None:
-        self._owner, self._ignored, self._depth = owner, ignored, depth
+    It doesn't look into the objects whose ids are in `saved`, such as a task's own modules and parameters.
+    """
+
+    def __init__(self, owner: Any, ignored: Set[str], depth: int = 2, saved: Set[int] = frozenset()) -> None:
+        self._owner, self._ignored, self._depth, self._saved = owner, ignored, depth, saved
         self._values = self._read()  # held, so that no other object can take one's id
-        self._signatures = {name: _signature(value, depth) for name, value in self._values.items()}
+        self._signatures = {name: self._signature(value, depth) for name, value in self._values.items()}
 
     def changed(self) -> dict[str, Any]:
         """The attributes that were added, assigned or written to since, with their present values."""
         return {
             name: value
             for name, value in self._read().items()
-            if name not in self._signatures or self._signatures[name] != _signature(value, self._depth)
+            if name not in self._signatures or self._signatures[name] != self._signature(value, self._depth)
         }
 
     def _read(self) -> dict[str, Any]:
         attributes = vars(self._owner)
         return {name: attributes[name] for name in sorted(attributes.keys() - self._ignored)}
 
+    def _signature(self, value: Any, depth: int) -> Hashable:
+        if is_scalar(value):
+            return repr(value)  # as text, NaN equals itself
+        is_code = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
+        if not depth or is_code or id(value) in self._saved or isinstance(value, _SAVED_ELSEWHERE):
+            return id(value)
+        if isinstance(value, torch.Tensor):
+            readable = is_dense(value) and value.is_contiguous() and not (value.is_meta or value.is_quantized)
+            first = value.detach().view(-1)[:_ITEMS_LOOKED_AT].tolist() if readable else None
+            return id(value), version_of(value), repr(first)
+        if isinstance(value, np.ndarray):
+            return id(value), value.flat[:_ITEMS_LOOKED_AT].tobytes()
+        items = _items_of(value)
+        return (
+            id(value),
+            len(items),
+            *(self._signature(each, depth - 1) for each in islice(items, _ITEMS_LOOKED_AT)),
+        )
 
-def _signature(value: Any, depth: int) -> Hashable:
-    if is_scalar(value):
-        return repr(value)  # as text, NaN equals itself
-    if not depth or isinstance(value, _TRACKED) or callable(value):
-        return id(value)
-    if isinstance(value, torch.Tensor):
-        return id(value), version_of(value)
-    if isinstance(value, np.ndarray):
-        return id(value), value.flat[:_ITEMS_LOOKED_AT].tobytes()
-    items = value if isinstance(value, list | tuple | set | deque | dict) else getattr(value, "__dict__", ())
-    first = islice(items.values() if isinstance(items, Mapping) else items, _ITEMS_LOOKED_AT)
-    return id(value), len(items), *(_signature(item, depth - 1) for item in first)
+
+def _items_of(value: Any) -> Collection[Any]:
+    if isinstance(value, nn.Module):
+        return list(islice(value.parameters(), _ITEMS_LOOKED_AT))
+    if isinstance(value, list | tuple | set | deque):
+        return value
+    return (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()

@@ -22,6 +22,8 @@ Partial = dict[str, dict[str, Any]]
 """One worker's state of one metric: the states of each of its sub-metrics, by module path."""
 _REPLAYED = "<replayed>"
 """A path that marks the partial of a metric which turned out to need replaying."""
+_UNSETTLED = "<unsettled>"
+"""A path that holds the plain attributes which went on changing after the first update."""
 _BOOKKEEPING = MODULE_ATTRIBUTES - {"_buffers"} | {
     "_reductions",
     "_defaults",
@@ -55,6 +57,18 @@ class _Counter:
         self.metric = exact_metrics.made_exact(metric, _leaves(metric).values(), merges).to(device)
         self._replayed = replayed
         self._watches = _watch(self.metric)
+        self._since_first_update: dict[str, AttributeWatch] = {}
+        self._unsettled: dict[str, Any] = {}
+
+    def update(self, arguments: Any) -> None:
+        _update(self.metric, arguments)
+        self._since_first_update = self._since_first_update or _watch(self.metric)
+
+    def load(self, partial: Partial) -> None:
+        for path, leaf in _leaves(self.metric).items():
+            for attribute, state in partial[path].items():
+                setattr(leaf, attribute, state)
+        self._unsettled = partial.get(_UNSETTLED, {})
 
     def must_be_replayed(self, arguments: Any) -> bool:
         """After one update: whether its states would merge wrongly, or it also counts in plain attributes."""
@@ -74,6 +88,14 @@ class _Counter:
                 with suppress(TaskError):  # what can't be saved is a cache, such as a tokenizer
                     _codec.encode(value, {}, name)
                     partial[path].setdefault(name, value)
+        late = {
+            name
+            for path, watch in self._since_first_update.items()
+            for name in watch.changed()
+            if name in partial[path]
+        }
+        if unsettled := self._unsettled | dict.fromkeys(sorted(late)):
+            partial[_UNSETTLED] = unsettled
         return partial | ({_REPLAYED: {}} if self._replayed else {})
 
 
@@ -92,7 +114,7 @@ class MetricSet:
             key, arguments = (prefix, name), detach(given)
             if key not in self._live:
                 self._live[key] = self._fresh(name, self._replayed.get(name, False))
-            _update(self._live[key].metric, arguments)
+            self._live[key].update(arguments)
             if name not in self._replayed:
                 self._replayed[name] = self._live[key].must_be_replayed(arguments)
                 if self._replayed[name]:
@@ -111,9 +133,7 @@ class MetricSet:
             elif (name := key[1]) in self._templates:
                 self._replayed[name] = _REPLAYED in partial
                 self._live[key] = self._fresh(name, self._replayed[name])
-                for path, leaf in _leaves(self._live[key].metric).items():
-                    for attribute, state in move(partial[path], self._device).items():
-                        setattr(leaf, attribute, state)
+                self._live[key].load(move(partial, self._device))
 
     def set_aside(self) -> None:
         """Keep what was counted apart, so that the merge adds the same pieces whoever counted them."""
@@ -204,16 +224,23 @@ def _joined(leaf: Any, name: str, state: Any) -> Any:
 
 def _adopt_attributes(name: str, metric: Any, partials: list[Partial]) -> None:
     """Plain attributes can't be merged, so they must be the same wherever the metric counted."""
+    unsettled = [attribute for each in partials for attribute in each.get(_UNSETTLED, ())]
+    if len(partials) > 1 and (unsettled or len({_REPLAYED in each for each in partials}) > 1):
+        raise _unmergeable(name, min(unsettled, default="a count"))
     for path, leaf in _leaves(metric).items():
         found = [each.get(path, {}) for each in partials]
         for attribute in sorted({key for each in found for key in each} - leaf._reductions.keys()):
             values = [each[attribute] for each in found if attribute in each]
             if len({_codec.dumps(value, name) for value in values}) > 1:
-                raise TaskError(
-                    f"The metric {name!r} keeps {attribute} in a plain attribute, which can't be merged over the "
-                    "workers. Register it with add_state, or set it in the constructor."
-                )
+                raise _unmergeable(name, attribute)
             setattr(leaf, attribute, values[0])
+
+
+def _unmergeable(name: str, attribute: str) -> TaskError:
+    return TaskError(
+        f"The metric {name!r} keeps {attribute} in a plain attribute, which can't be merged over the workers. "
+        "Register it with add_state, or set it in the constructor."
+    )
 
 
 def _compute(metric: Any, partials: list[Partial]) -> Any:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -47,7 +47,10 @@ class Optimizers:
             prefer_fused(slot.optimizer, sparse)
             self._restrict(slot, names)
         self._group_sizes = {name: _group_sizes(slot) for name, slot in slots.items()}
-        self._watches = {name: AttributeWatch(slot.optimizer, _SAVED_ANYWAY) for name, slot in slots.items()}
+        self._watches = {
+            name: AttributeWatch(slot.optimizer, _SAVED_ANYWAY, saved=names.keys())
+            for name, slot in slots.items()
+        }
 
     def parameter(self, name: str) -> nn.Parameter:
         return self._parameters[name]
@@ -105,19 +108,20 @@ class Optimizers:
             target.grad = laid_out_like(target, gradient)
         names = {shard.name for shard in gradients}
         for slot in slots:
-            # An optimizer may count its calls, so an owner steps even without a gradient. Only one that
-            # declares `shard_by` has promised to cope with that.
-            if (slot.shard_by and self._may_own) or not names.isdisjoint(self.members[slot.name]):
+            if not names.isdisjoint(self.members[slot.name]):
                 _step(slot)
+            elif self._may_own and slot.shard_by and not slot.is_torchs:
+                # It may count its calls. It may also fail without any gradient, as foreach kernels do.
+                with suppress(Exception):
+                    _step(slot)
         for shard in gradients:
             self.owned[shard].grad = None
         for slot in slots:
             slot.advance_to(updates=slot.updates + 1)
 
     def changed_attributes(self, slot: Slot) -> dict[str, Any]:
-        """What an optimizer keeps on itself, where no `state_dict` of its own takes care of that."""
-        inherits = type(slot.optimizer).state_dict is torch.optim.Optimizer.state_dict
-        return self._watches[slot.name].changed() if inherits and not slot.is_torchs else {}
+        """What an optimizer keeps on itself, outside its `state`."""
+        return {} if slot.is_torchs else self._watches[slot.name].changed()
 
     def warnings(self) -> list[str]:
         return [
@@ -125,7 +129,7 @@ class Optimizers:
             "when the workers change. If the result depends on it, keep it in the optimizer's `state`."
             for slot in self.slots.values()
             for name, value in self.changed_attributes(slot).items()
-            if not is_scalar(value)
+            if not is_scalar(value) and type(slot.optimizer).state_dict is torch.optim.Optimizer.state_dict
         ]
 
     def start_training(

@@ -10,7 +10,7 @@ import torch
 
 from raytrainer._engine import losses
 from raytrainer._engine.batches import move
-from raytrainer._engine.buffers import Buffers, materialize_views
+from raytrainer._engine.buffers import EvalBuffers, materialize_views
 from raytrainer._engine.clock import Stopwatch
 from raytrainer._engine.device import is_gpu, reseed
 from raytrainer._engine.group import Group
@@ -54,8 +54,8 @@ class Replica:
         return check_metrics(self.task.configure_metrics())
 
     @cached_property
-    def buffers(self) -> Buffers:
-        return Buffers(self.task)
+    def _buffers_for_predicting(self) -> EvalBuffers:
+        return EvalBuffers(self.task)
 
     @torch.no_grad()
     def validate(self, micro_batches: Iterable[tuple[int, int, Columns]]) -> Scores:
@@ -65,7 +65,7 @@ class Replica:
         plain = not overrides(type(task), "validation_step")
         records = []
         task.eval()
-        self.buffers.begin_step()
+        buffers = EvalBuffers(task)
         for index, rows, columns in micro_batches:
             self.group.check_open()
             batch, weights = self.collate(columns, rows, "validate", index)
@@ -79,7 +79,7 @@ class Replica:
                 metrics.set_aside()
             values = losses.to_floats(list(output.scalars.values()))
             records.append((dict(zip(output.scalars, values, strict=True)), weights))
-            self.buffers.rewind()  # quantization's observers, for one, also learn in eval mode
+            buffers.undo()
             self.stopwatch.lap("validate")
         records = [record for share in self.group.share(records) for record in share]
         totals = losses.total_weights([weights for _, weights in records]) if plain else None
@@ -92,13 +92,12 @@ class Replica:
     def predict(self, index: int, rows: int, columns: Columns) -> dict[str, Any]:
         """One micro-batch's output columns, as arrays or lists."""
         self.reseed("predict", index)
-        batch = self.task.collate(columns)
-        self.buffers.begin_step()
+        batch, buffers = self.task.collate(columns), self._buffers_for_predicting
         with self.autocast():
             returned = self.task.predict_step(self.to_device(batch))
         outputs = returned if isinstance(returned, Mapping) else {"prediction": returned}
         outputs = {str(name): _output_column(name, value, rows) for name, value in outputs.items()}
-        self.buffers.rewind()
+        buffers.undo()
         return outputs
 
     def collate(self, columns: Columns, rows: int, *place: int | str) -> tuple[Any, Weights]:

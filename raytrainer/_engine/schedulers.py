@@ -30,7 +30,7 @@ def check_scheduler(scheduler: Any, optimizer: Optimizer) -> None:
             "each optimizer with one scheduler that was built on it."
         )
     if any(map(follows_validation, vars(scheduler).values())):
-        raise TaskError(f"{kind} wraps ReduceLROnPlateau, which would get no metric. Return that one itself.")
+        raise TaskError(f"{kind} follows a metric, and would get none. Use torch's ReduceLROnPlateau.")
     if not follows_validation(scheduler) and not _is_timms(scheduler):
         try:
             inspect.signature(scheduler.step).bind()
@@ -69,7 +69,11 @@ class ScheduleCheck:
     def __init__(self, scheduler: lr_scheduler.LRScheduler, epochs: int | None, steps: int | None) -> None:
         self._scheduler, self._steps, self._highest_rate = scheduler, steps, 0.0
         parts = list(chained(scheduler))
-        lengths = [vars(part)[_LENGTHS[type(part)]] for part in parts if type(part) in _LENGTHS]
+        lengths = [
+            vars(part)[_LENGTHS[type(part)]]
+            for part in parts
+            if type(part) in _LENGTHS and _falls_steeply(part)
+        ]
         longest = max(
             (max(each, default=0) if isinstance(each, dict) else each for each in lengths), default=0
         )
@@ -86,6 +90,10 @@ class ScheduleCheck:
                 'run. If it should count epochs, return (optimizer, scheduler, "epoch") from configure_optimizers.'
             )
         return None
+
+
+def _falls_steeply(scheduler: Any) -> bool:
+    return getattr(scheduler, "gamma", 0) < 0.9
 
 
 def _is_timms(scheduler: Any) -> bool:

@@ -40,9 +40,10 @@ class SideEffects:
         self.warnings: list[str] = []
         self._task, self._group, self._steps = task, group, 0
         self._parameters, self._shapes = parameters_of(task), _shapes_of(task)
-        modules = {plain_name(path): module for path, module in task.named_modules()}
-        self._with_extra_state = {path: each for path, each in modules.items() if _has_extra_state(each)}
-        self._modules = {path: each for path, each in modules.items() if path not in self._with_extra_state}
+        self._modules = {plain_name(path): module for path, module in task.named_modules()}
+        self._with_extra_state = {
+            path: each for path, each in self._modules.items() if _has_extra_state(each)
+        }
         self._has_run_step = overrides(type(task), "run_step")
         self._watches: dict[str, AttributeWatch] = {}
         self._assigned: set[tuple[str, str]] = set()
@@ -53,6 +54,8 @@ class SideEffects:
     def begin_step(self) -> None:
         self._steps += 1
         self.thorough, self.warnings = self._steps.bit_count() == 1, []
+        if self.thorough:
+            self._warn_of_new_modules()
 
     def enter_run_step(self) -> None:
         """The task's own `run_step` code runs from here."""
@@ -63,7 +66,7 @@ class SideEffects:
         for path, name, value in self._changed_attributes():
             if is_scalar(value):
                 self._assigned.add((path, name))
-            elif self.thorough:
+            else:
                 self._warn_of_attribute("run_step", path, name)
 
     def enter_forward_passes(self) -> None:
@@ -134,13 +137,29 @@ class SideEffects:
 
     def _watch_attributes(self) -> None:
         depth = 3 if self.thorough else 0
-        self._watches = {path: AttributeWatch(each, _IGNORED, depth) for path, each in self._modules.items()}
+        task = self._task
+        saved = set(map(id, [*task.modules(), *task.parameters(), *task.buffers()] if depth else ()))
+        self._watches = {
+            path: AttributeWatch(each, _IGNORED, depth, saved) for path, each in self._modules.items()
+        }
 
     def _changed_attributes(self) -> list[tuple[str, str, Any]]:
         watches, self._watches = self._watches, {}
         return [(path, *change) for path, watch in watches.items() for change in watch.changed().items()]
 
+    def _warn_of_new_modules(self) -> None:
+        """One that has weights is saved under its name. One that has only settings is not."""
+        self.warnings += [
+            f"The module {path} was put in during the run, so a resume or a change of workers undoes that. "
+            "Build it in the constructor, and choose it in run_step with a number or a flag."
+            for path, module in self._task.named_modules()
+            if self._modules.get(plain_name(path)) is not module
+            and not [*module.parameters(), *module.buffers()]
+        ]
+
     def _warn_of_attribute(self, writer: str, path: str, name: str) -> None:
+        if path in self._with_extra_state:  # that may well hold the attribute
+            return
         self.warnings.append(
             f"{writer} changes the attribute {f'{path}.{name}'.lstrip('.')}, which is not saved, and starts over "
             "when the workers change. If the result depends on it, make it a buffer."

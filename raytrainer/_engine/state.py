@@ -37,12 +37,12 @@ def captured(engine: Engine) -> Iterator[State]:
         raise TaskError(f"An update left {spoiled[0]} not finite, so this state was not saved. {REMEDY}")
 
 
-def check_savable(engine: Engine) -> None:
-    """Find state that no checkpoint can hold early, not at the first save. All workers call this together."""
+def check_savable(engine: Engine) -> list[str]:
+    """Find state that no checkpoint can hold early, and return warnings. All workers call this together."""
     for key, value in _capture(engine).items():
         if not isinstance(value, Rows | Alias):
             _codec.encode(value, {}, "/".join(map(str, key)))
-    _check_optimizers_agree(engine)
+    return _check_optimizers_agree(engine)
 
 
 def check_replicas(engine: Engine) -> None:
@@ -107,19 +107,23 @@ def _capture(engine: Engine) -> State:
     return state
 
 
-def _check_optimizers_agree(engine: Engine) -> None:
-    """`shard_by` is a promise that the user makes, and this much of it can be checked."""
-    optimizers = engine.optimizers
-    slots = {name: slot for name, slot in optimizers.slots.items() if not slot.is_torchs}
-    if engine.sharded and engine.group.size > 1 and slots:
-        digests = {
-            name: digest_of(optimizer_state.shared_state(optimizers, s), name) for name, s in slots.items()
-        }
-        if names := differing(digests, engine.group):
-            raise TaskError(
-                f"{type(slots[names[0]].optimizer).__name__} declares shard_by, but its parameter groups or "
-                "attributes depend on which tensors a worker updates. Use Cluster(optimize='main')."
-            )
+def _check_optimizers_agree(engine: Engine) -> list[str]:
+    """`shard_by` is a promise that the user makes, and this much of it can be checked. Returns warnings."""
+    warnings = []
+    for slot in engine.optimizers.slots.values() if engine.sharded and engine.group.size > 1 else ():
+        if slot.is_torchs:
+            continue
+        shared = optimizer_state.shared_state(engine.optimizers, slot)
+        parts = differing({part: digest_of(value, part) for part, value in shared.items()}, engine.group)
+        problem = (
+            f"{type(slot.optimizer).__name__} declares shard_by, but its {{}} depend on which tensors a worker "
+            "updates. Use Cluster(optimize='main')"
+        )
+        if set(parts) - {"attributes", "counters"}:
+            raise TaskError(problem.format("parameter groups") + ".")
+        if "attributes" in parts:
+            warnings.append(problem.format("attributes") + " if the result depends on them.")
+    return warnings
 
 
 def _share_of_weights(weights: dict[str, Any], rank: int, storers: range) -> State:

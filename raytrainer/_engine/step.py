@@ -11,6 +11,7 @@ import torch
 from raytrainer import _codec
 from raytrainer._engine import losses
 from raytrainer._engine.batches import StepRows, prefetched
+from raytrainer._engine.buffers import is_running_statistic
 from raytrainer._engine.exchange import Exchange
 from raytrainer._engine.losses import LOSS, Mean, Output, Scalar, Weights
 from raytrainer._engine.metrics import detach
@@ -120,12 +121,16 @@ class Step:
         engine.stopwatch.lap("exchange")
 
         loss, grad_norm = agreed.means.get(LOSS), agreed.grad_norm / scale
-        spoiled = min(agreed.overflowed_buffers, default=self._undone.get((self.index, self._calls)))
+        statistics = filter(is_running_statistic, agreed.overflowed_buffers)
+        spoiled = min(statistics, default=self._undone.get((self.index, self._calls)))
         if objection := engine.guard.objection(
             self.index + 1, loss.value if loss else None, grad_norm, spoiled
         ):
             report.skips.append(objection)
         else:
+            report.warnings += [
+                f"The buffer {name} is no longer finite." for name in agreed.overflowed_buffers
+            ]
             report.means += [(prefix + term, mean) for term, mean in agreed.means.items()]
             report.gauges |= {f"{prefix}grad_norm": grad_norm, **engine.optimizers.learning_rates(slots)}
             limit = engine.plan.clip_grad_norm if clip_grad_norm is _FROM_PLAN else clip_grad_norm
