@@ -7,7 +7,7 @@ launcher's arguments, environment and output, and each ends when the other does.
 
 import fcntl
 import gc
-import importlib
+import importlib.metadata
 import json
 import os
 import runpy
@@ -31,15 +31,14 @@ _READY = "The fork server is ready"
 _PRELOADED = [
     "pandas",
     "pyarrow.parquet",
-    "ray._private.workers.default_worker",
-    "ray.data",
-    "ray.train",
     "raytrainer._api",
-    "raytrainer._cluster.site",
     "sklearn.metrics",
     "torch._dynamo",
     "torchmetrics",
 ]
+# Older releases read a worker's job from the environment when they are imported.
+if tuple(map(int, importlib.metadata.version("ray").split(".")[:2])) >= (2, 61):
+    _PRELOADED += ["ray._private.workers.default_worker", "ray.data", "ray.train", "raytrainer._cluster.site"]
 
 
 class ForkServer:
