@@ -29,12 +29,12 @@ from harness import FASHION, peak_mib, unshared_mib
 from report import Report
 
 import raytrainer as rt
-from raytrainer._cluster import catalogs, feeds
-from raytrainer._cluster.site import RaySite
 from raytrainer._data.loader import Loader
 from raytrainer._data.sources import resolve
 from raytrainer._data.steps import cut
 from raytrainer._engine.batches import default_collate
+from raytrainer._ray.data import feeds, readers
+from raytrainer._ray.launcher import RayLauncher
 
 sys.path.append(str(Path(__file__).parents[1] / "jobs"))
 import fashion_mnist
@@ -154,7 +154,7 @@ def resume_twice_over(files: list[str], storage: str, resumes: int) -> dict[str,
 def our_batches(data: Any, stack: contextlib.ExitStack) -> Callable[[int], Iterator[Any]]:
     """What one worker does to get shuffled batches of tensors, with the driver's part in the same thread."""
     plan, loader = rt.Plan(batch_size=64, epochs=99), Loader()
-    feed = RaySite(stack, plan, rt.Cluster()).open_for_training(resolve(data, "training"), lambda: None)
+    feed = RayLauncher(stack, plan, rt.Cluster()).open_for_training(resolve(data, "training"), lambda: None)
 
     def epoch(number: int) -> Iterator[Any]:
         position, ended = 0, False
@@ -177,7 +177,7 @@ def loader_rates(fashion: Path, scratch: Path, epochs: int) -> dict[str, float]:
         "label", lambda rows: rows["data"][:, 0, 0], batch_format="numpy"
     )
     held, lazy = held.materialize(), held.materialize().map_batches(lambda rows: rows, batch_size=None)
-    catalogs.RayHost.room = 0  # so that the file streams
+    readers.RayHost.room = 0  # so that the file streams
     contenders = {
         "iter_torch_batches, materialized": lambda _: lambda epoch: held.iter_torch_batches(batch_size=64),
         "raytrainer, materialized": partial(our_batches, held),

@@ -111,7 +111,7 @@ def scratch_folder(tracked: bool = True) -> Iterator[Path]:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that no frozen job is left behind
     with tempfile.TemporaryDirectory() as folder:
         if tracked:
-            from raytrainer._tracking.destination import import_mlflow
+            from raytrainer._tracking.mlflow.destination import import_mlflow
 
             import_mlflow().MlflowClient(f"sqlite:///{folder}/mlflow.db")
         yield Path(folder)

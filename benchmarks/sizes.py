@@ -7,18 +7,18 @@ import torch
 from contenders import workload
 from report import Report
 
-from raytrainer._engine.group import Group
+from raytrainer._comm.group import Group
 from raytrainer._engine.losses import Mean
-from raytrainer._engine.optimizer_kinds import read_slots
-from raytrainer._engine.optimizers import Optimizers
+from raytrainer._engine.optim.named import read_optimizers
 from raytrainer._engine.step import StepReport
+from raytrainer._engine.strategies.replicated.owned_optimizers import OwnedOptimizers
 
 
 def sizes(workers: int) -> dict[str, object]:
     """What rank 0 of that many sharded workers would plan for the 18M MLP."""
     model = workload.WORKS["18M MLP"].model()
-    slots = read_slots(torch.optim.AdamW(model.parameters()), sharded=True)
-    optimizers = Optimizers(model, slots, Group(0, workers), sharded=True, may_slice=True)
+    slots = read_optimizers(torch.optim.AdamW(model.parameters()), sharded=True)
+    optimizers = OwnedOptimizers(model, slots, Group(0, workers), sharded=True, may_slice=True)
     buckets = optimizers.exchange(list(slots.values())).buckets
     own = [bucket for bucket in buckets if bucket.owner == 0]
     number = 1 / 3

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import raytrainer as rt
-from raytrainer._drill import drill
+from raytrainer._cli.drill import drill
 
 DIGITS = Path(__file__).parents[1] / "jobs" / "digits.py"
 

@@ -7,8 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from raytrainer import events
-from raytrainer._callbacks import EarlyStopping, Stop
-from raytrainer._errors import (
+from raytrainer._core.early_stopping import EarlyStopping, Stop
+from raytrainer._core.errors import (
     CheckpointError,
     ClusterError,
     ConfigError,
@@ -17,15 +17,15 @@ from raytrainer._errors import (
     Interrupted,
     TaskError,
 )
-from raytrainer._settings import Cluster, Plan, Run
+from raytrainer._core.settings import Cluster, Plan, Run
 
 if TYPE_CHECKING:
-    from raytrainer._api import fit
-    from raytrainer._cli import launch
-    from raytrainer._driver.result import Result
+    from raytrainer._api.files import Files
+    from raytrainer._api.fit import fit
+    from raytrainer._api.inference import evaluate, load, predict
+    from raytrainer._cli.main import launch
+    from raytrainer._core.result import Result
     from raytrainer._engine.task import Task
-    from raytrainer._files import Files
-    from raytrainer._inference import evaluate, load, predict
 
 __all__ = [
     "CheckpointError",
@@ -53,13 +53,13 @@ __all__ = [
 
 # Imported on first use, so that a Ray task that only reads data never pays for torch.
 _HEAVY = {
-    "fit": "_api",
-    "load": "_inference",
-    "evaluate": "_inference",
-    "predict": "_inference",
-    "launch": "_cli",
-    "Files": "_files",
-    "Result": "_driver.result",
+    "fit": "_api.fit",
+    "load": "_api.inference",
+    "evaluate": "_api.inference",
+    "predict": "_api.inference",
+    "launch": "_cli.main",
+    "Files": "_api.files",
+    "Result": "_core.result",
     "Task": "_engine.task",
 }
 

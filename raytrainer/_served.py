@@ -4,8 +4,10 @@ A model's data folder holds the pickled `make_task`, the weights, and their sett
 It may also hold the types of the training data's columns.
 """
 
+import io
 import json
 import pickle
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,11 +18,11 @@ import pyarrow as pa
 import torch
 
 from raytrainer._checkpoint.format import checksum
-from raytrainer._checkpoint.trained import Trained
+from raytrainer._checkpoint.trained import TrainedModel
+from raytrainer._core.device import borrowed_process, choose_device
+from raytrainer._core.errors import CheckpointError, DataError
 from raytrainer._data.columns import is_list, to_arrow
-from raytrainer._driver.predictor import Predictor
-from raytrainer._engine.device import borrowed_process, choose_device
-from raytrainer._errors import CheckpointError, DataError
+from raytrainer._worker.predictor import Predictor
 
 _VERSION = 1
 _TASK, _WEIGHTS, _SETTINGS = "task.pkl", "weights.safetensors", "settings.json"
@@ -28,7 +30,7 @@ _COLUMNS = "columns.arrow"
 _ONE_AT_A_TIME = threading.Lock()  # a server has many threads, and torch has one seed and one default dtype
 
 
-def write_data(folder: Path, pickled_task: bytes, trained: Trained, columns: pa.Schema | None) -> None:
+def write_data(folder: Path, pickled_task: bytes, trained: TrainedModel, columns: pa.Schema | None) -> None:
     folder.mkdir()
     if columns is not None:
         (folder / _COLUMNS).write_bytes(columns.serialize())
@@ -38,6 +40,16 @@ def write_data(folder: Path, pickled_task: bytes, trained: Trained, columns: pa.
     (folder / _SETTINGS).write_text(json.dumps(settings))
 
 
+class _Unpickler(pickle.Unpickler):
+    """A pickle names public classes by their private modules, which may have moved since it was made."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        package = sys.modules["raytrainer"]
+        if module.startswith("raytrainer._") and name in package.__all__:
+            return getattr(package, name)
+        return super().find_class(module, name)
+
+
 class _Model:
     def __init__(self, folder: Path) -> None:
         settings, weights = json.loads((folder / _SETTINGS).read_text()), (folder / _WEIGHTS).read_bytes()
@@ -45,7 +57,10 @@ class _Model:
             raise CheckpointError(f"The model has format version {settings['version']}. Upgrade raytrainer.")
         if checksum(weights) != settings["checksum"]:
             raise CheckpointError(f"{folder / _WEIGHTS} fails its checksum. Fetch or log the model again.")
-        trained, make_task = Trained(weights, settings["plan"]), pickle.loads((folder / _TASK).read_bytes())
+        trained, make_task = (
+            TrainedModel(weights, settings["plan"]),
+            _Unpickler(io.BytesIO((folder / _TASK).read_bytes())).load(),
+        )
         self._types: dict[str, pa.DataType] = {}
         if (folder / _COLUMNS).exists():
             columns = pa.ipc.read_schema(pa.py_buffer((folder / _COLUMNS).read_bytes()))

@@ -47,7 +47,7 @@ def train(
 ) -> None:
     torch.set_num_threads(1)
     if keep_memory:
-        from raytrainer._cluster.allocator import keep_freed_memory
+        from raytrainer._worker.allocator import keep_freed_memory
 
         keep_freed_memory()
     if kind != "alone":

@@ -11,7 +11,7 @@ import workload
 from ray import train
 from ray.train import torch as train_torch
 
-from raytrainer._cluster.allocator import keep_freed_memory
+from raytrainer._worker.allocator import keep_freed_memory
 
 # Often, so that it loses as few steps as a user could make it.
 _ELASTIC_CHECKPOINT_STEPS = 50

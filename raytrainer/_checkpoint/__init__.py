@@ -1,1 +1,1 @@
-"""The stored format, and the folder that holds one run."""
+"""The stored format, a run's folder, retention, and the rules for what a resume accepts."""

@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 import xxhash
 
 from raytrainer._checkpoint.parts import Extent, Header, Parts
-from raytrainer._errors import CheckpointError, DamagedError, parsing
-from raytrainer._storage import Location
-from raytrainer._tensorfile import header_of
+from raytrainer._core.errors import CheckpointError, DamagedError, parsing
+from raytrainer._core.storage import Location
+from raytrainer._core.tensorfile import header_of
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -45,7 +45,7 @@ _MANIFEST_FORM = {
     ],
 }
 
-Receipt = dict[str, Any]
+PartRecord = dict[str, Any]
 """What the manifest records of one file."""
 
 
@@ -53,7 +53,7 @@ def checksum(content: Any) -> str:
     return xxhash.xxh3_64_hexdigest(content)
 
 
-def write_part(folder: Location, rank: int, content: memoryview) -> Receipt:
+def write_part(folder: Location, rank: int, content: memoryview) -> PartRecord:
     """A checksum for each tensor, so that a reader can verify its share without reading the rest."""
     header = header_of(content)
     extents = Header(rank, header).extents.values()
@@ -76,7 +76,11 @@ def write_part(folder: Location, rank: int, content: memoryview) -> Receipt:
 
 
 def commit(
-    folder: Location, parts: Sequence[Receipt], record: dict[str, Any], driver_state: bytes, history: pa.Table
+    folder: Location,
+    parts: Sequence[PartRecord],
+    record: dict[str, Any],
+    driver_state: bytes,
+    history: pa.Table,
 ) -> None:
     """Write the driver's files, then the manifest. Without a whole manifest a checkpoint does not exist."""
     sink = pa.BufferOutputStream()

@@ -14,10 +14,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from raytrainer import _codec
-from raytrainer._errors import DamagedError, parsing
-from raytrainer._state import Alias, Key, Rows, State, Want
-from raytrainer._tensorfile import LENGTH_BYTES, Allocate, fresh_memory, header_of, pack
+from raytrainer._core import codec
+from raytrainer._core.errors import DamagedError, parsing
+from raytrainer._core.state import Alias, Key, Rows, State, Want
+from raytrainer._core.tensorfile import LENGTH_BYTES, Allocate, fresh_memory, header_of, pack
 
 _ENTRIES = "raytrainer.entries"
 
@@ -50,12 +50,12 @@ def serialize(state: State, allocate: Allocate = fresh_memory) -> memoryview:
                 {
                     "offset": offset,
                     "rows": len(part),
-                    "value": _codec.encode(part, tensors, f"{where}@{offset}"),
+                    "value": codec.encode(part, tensors, f"{where}@{offset}"),
                 }
                 for offset, part in value.parts.items()
             ]
         else:
-            entry["value"] = _codec.encode(value, tensors, where)
+            entry["value"] = codec.encode(value, tensors, where)
             if isinstance(value, torch.Tensor) and not value.is_sparse:
                 entry["shape"] = list(value.shape)
         entries.append(entry)
@@ -133,7 +133,7 @@ class Parts:
         def decode(chunk: _Chunk) -> Any:
             header = chunk.header
             with parsing("a value in a part"):
-                return _codec.decode(
+                return codec.decode(
                     chunk.node, lambda name: header.tensor(name, contents[header.extents[name]])
                 )
 

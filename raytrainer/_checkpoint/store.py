@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from raytrainer._checkpoint.format import MANIFEST, Checkpoint
-from raytrainer._errors import CheckpointError, DamagedError, UnsharedStorageError
-from raytrainer._storage import Location
+from raytrainer._core.errors import CheckpointError, DamagedError, UnsharedStorageError
+from raytrainer._core.storage import Location
 
 log = logging.getLogger(__name__)
 

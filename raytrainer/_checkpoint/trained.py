@@ -5,15 +5,15 @@ from typing import Any, Self
 
 from raytrainer._checkpoint.format import Checkpoint
 from raytrainer._checkpoint.parts import Parts, serialize
-from raytrainer._errors import ConfigError
-from raytrainer._settings import Plan
-from raytrainer._state import MODULE_VERSIONS, RESIZED_BUFFERS, fetch_present, fetch_whole
+from raytrainer._core.errors import ConfigError
+from raytrainer._core.settings import Plan
+from raytrainer._core.state import MODULE_VERSIONS, RESIZED_BUFFERS, fetch_present, fetch_whole
 
 _SETTINGS = ("micro_batch_size", "precision", "seed", "bitwise", "dtype")
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedModel:
     weights: bytes = field(repr=False)
     """A part that holds the model alone."""
     settings: dict[str, Any]

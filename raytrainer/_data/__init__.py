@@ -1,1 +1,1 @@
-"""Which rows make which step, and getting them to a worker. No Ray, and no torch."""
+"""Data sources, the order of rows, and the loader."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raytrainer._data.precedent import Precedent
+from raytrainer._data.training_schema import TrainingSchema
 
 _ROWS_AT_A_TIME, _ROWS_IN_A_CUT = 8, 512
 
@@ -22,7 +22,7 @@ class Catalog(ABC):
     """How many places an epoch reads from side by side."""
     streams_in_lanes = True
     """Whether that many cursors are affordable. If not, the data is small, and is read once."""
-    precedent = Precedent()
+    training_schema = TrainingSchema()
     repeats = True
     """Whether a row is the same in every epoch, and reading it draws on no random generator."""
 

@@ -7,10 +7,14 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
+from raytrainer._core.errors import DataError
+from raytrainer._core.settings import Plan
 from raytrainer._data.order import Order
 from raytrainer._data.steps import count_steps
-from raytrainer._errors import DataError
-from raytrainer._settings import Plan
+
+SEED_IT = (
+    "Seed all randomness in the pipeline, such as random_shuffle(seed=...), or move it into Task.collate."
+)
 
 
 class Block(Protocol):

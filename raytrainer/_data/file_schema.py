@@ -9,12 +9,12 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from raytrainer._core.errors import DataError
 from raytrainer._data import labels
 from raytrainer._data.formats.base import DataFile
 from raytrainer._data.options import Options
-from raytrainer._data.precedent import Precedent
+from raytrainer._data.training_schema import TrainingSchema
 from raytrainer._data.value_types import TEXT, is_time, type_name
-from raytrainer._errors import DataError
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def _warn_of_unknown_types(file: DataFile, partition: Collection[str], options: 
         log.warning("rt.Files(types=...) names %s, which %s lacks. Check the spelling.", unknown, file.entry)
 
 
-def like_training(schema: pa.Schema, options: Options, training: Precedent) -> pa.Schema:
+def like_training(schema: pa.Schema, options: Options, training: TrainingSchema) -> pa.Schema:
     """Text becomes dates or times where training had those, and what training converted is converted alike."""
     fields = []
     for field in schema:
@@ -96,7 +96,7 @@ def like_training(schema: pa.Schema, options: Options, training: Precedent) -> p
     return pa.schema(fields)
 
 
-def precedent_of(files: Sequence[DataFile], schema: pa.Schema, options: Options) -> Precedent:
+def training_schema_of(files: Sequence[DataFile], schema: pa.Schema, options: Options) -> TrainingSchema:
     """What other splits need in order to be read like these files."""
     wanted = set(schema.names) - set(options.types)
     named = [(str(file.entry), labels.names_in_schema(file.schema)) for file in files]
@@ -104,7 +104,7 @@ def precedent_of(files: Sequence[DataFile], schema: pa.Schema, options: Options)
     empty = set(schema.names).intersection(*(file.empty_columns for file in files))
     kinds = {field.name: type_name(field.type) for field in schema if field.name not in empty}
     return replace(
-        files[0].precedent if files else Precedent(),
+        files[0].training_schema if files else TrainingSchema(),
         labels=labels.merged(named),
         types={name: kind for name, kind in kinds.items() if kind},
         stated=list(options.types),

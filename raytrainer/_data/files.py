@@ -13,9 +13,10 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
+from raytrainer._core.errors import DataError
 from raytrainer._data.catalog import Catalog
 from raytrainer._data.extension_types import JSON
-from raytrainer._data.file_schema import common_schema, like_training, partition_values, precedent_of
+from raytrainer._data.file_schema import common_schema, like_training, partition_values, training_schema_of
 from raytrainer._data.formats.arrow import ArrowFile
 from raytrainer._data.formats.base import DataFile
 from raytrainer._data.formats.delimited import CsvFile
@@ -25,9 +26,8 @@ from raytrainer._data.formats.text import LinesFile, TextFile
 from raytrainer._data.listing import Entry, reading
 from raytrainer._data.options import Options
 from raytrainer._data.order import LANES
-from raytrainer._data.precedent import Precedent
+from raytrainer._data.training_schema import TrainingSchema
 from raytrainer._data.value_types import JSON_VALUES, TEXT
-from raytrainer._errors import DataError
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class Listed:
     reader: type[DataFile]
     entries: list[Entry]
     options: Options
-    precedent: Precedent = field(default_factory=Precedent)
+    training_schema: TrainingSchema = field(default_factory=TrainingSchema)
 
     def survey(self, mapper: Mapper = map_on_threads) -> "FileCatalog":
         files = mapper(partial(_survey, self.reader, self._inherited()), self.entries)
@@ -74,12 +74,14 @@ class Listed:
                 "Reading %s as Windows-1252, since it isn't UTF-8. rt.Files(encoding=...) states another.",
                 guessed[0].entry,
             )
-        settled = self.reader.settle([file for file in files if file.rows], self._inherited(), self.precedent)
-        return FileCatalog(settled, self.options, self.precedent)
+        settled = self.reader.settle(
+            [file for file in files if file.rows], self._inherited(), self.training_schema
+        )
+        return FileCatalog(settled, self.options, self.training_schema)
 
     def _inherited(self) -> Options:
         """The options, with the training data's where these state none."""
-        training, own = self.precedent, self.options
+        training, own = self.training_schema, self.options
         as_written = {name: JSON for name, kind in training.types.items() if kind == JSON_VALUES}
         as_text = {name: pa.string() for name in training.stated if training.types.get(name) == TEXT}
         return replace(
@@ -95,19 +97,22 @@ def _survey(reader: type[DataFile], options: Options, entry: Entry) -> DataFile:
 
 
 class FileCatalog(Catalog):
-    def __init__(self, files: Sequence[DataFile], options: Options, training: Precedent) -> None:
+    def __init__(self, files: Sequence[DataFile], options: Options, training: TrainingSchema) -> None:
         texts = [name for name, kind in training.types.items() if kind == TEXT]
         self._files, self._options = files, options
         self._partitions = partition_values(files, {*options.types, *texts})
         self._starts = list(accumulate((file.rows for file in files), initial=0))
         self.schema = like_training(common_schema(files, self._partitions, options), options, training)
         self.rows, self.size = self._starts[-1], sum(file.size for file in files)
-        self.columns, self.precedent = self.schema.names, precedent_of(files, self.schema, options)
+        self.columns, self.training_schema = (
+            self.schema.names,
+            training_schema_of(files, self.schema, options),
+        )
         affordable = _affordable_lanes(files)
         self.lanes = LANES if self.size <= _SMALL_BYTES else affordable
         self.streams_in_lanes = self.lanes <= affordable
 
-    def following(self, training: Precedent) -> "FileCatalog":
+    def following(self, training: TrainingSchema) -> "FileCatalog":
         return FileCatalog(self._files, self._options, training)
 
     def tables(self, start: int) -> Iterator[pa.Table]:

@@ -6,8 +6,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 import pyarrow as pa
 
+from raytrainer._core.errors import DataError
 from raytrainer._data import columns
-from raytrainer._errors import DataError
 
 _LEAST_CHUNK_BYTES = 1 << 20
 

@@ -12,14 +12,14 @@ import pyarrow as pa
 import xxhash
 from PIL import Image, ImageOps
 
+from raytrainer._core.errors import ConfigError, DataError
 from raytrainer._data.catalog import RowCatalog
 from raytrainer._data.columns import to_arrow
 from raytrainer._data.formats.base import MOST_ROW_BYTES
 from raytrainer._data.formats.limits import unpacked_chunks
 from raytrainer._data.listing import Entry
 from raytrainer._data.options import Options
-from raytrainer._data.precedent import Precedent
-from raytrainer._errors import ConfigError, DataError
+from raytrainer._data.training_schema import TrainingSchema
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class ImageCatalog(RowCatalog):
         folders = [entry.relative.partition("/")[0] if "/" in entry.relative else None for entry in entries]
         self._entries, self._options, self._labels = entries, options, None
         classes = list(options.classes or classes or _by_name(set(filter(None, folders))))
-        self.precedent = Precedent(classes)
+        self.training_schema = TrainingSchema(classes)
         if any(folders):
             labels = {name: label for label, name in enumerate(classes)}
             if odd := [entry for entry, folder in zip(entries, folders, strict=True) if folder not in labels]:
@@ -72,12 +72,12 @@ class ImageCatalog(RowCatalog):
         listing = "".join(f"{entry.relative}\0{entry.size}\0" for entry in self._entries)
         return {"names and sizes of the files": xxhash.xxh3_64_hexdigest(listing.encode(errors="replace"))}
 
-    def following(self, precedent: Precedent) -> "ImageCatalog":
-        named = precedent.class_names
+    def following(self, training_schema: TrainingSchema) -> "ImageCatalog":
+        named = training_schema.class_names
         classes = next(iter(named.values())) if len(named) == 1 else named.get("label", ())
-        own = self.precedent.classes
+        own = self.training_schema.classes
         # Checkpoints that predate `labels` know these images by their own classes, so those stay where they can.
-        if precedent.labels and list(classes[: len(own)]) == own:
+        if training_schema.labels and list(classes[: len(own)]) == own:
             return self
         return ImageCatalog(self._entries, self._options, classes)
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raytrainer._core.errors import DataError, users_traceback
+from raytrainer._core.seeds import derive_seed, seed_generators
 from raytrainer._data.catalog import RowCatalog
 from raytrainer._data.extension_types import NESTED
 from raytrainer._data.labels import names_in_dataset
-from raytrainer._data.precedent import Precedent
-from raytrainer._errors import DataError, users_traceback
-from raytrainer._seeds import derive_seed, seed_generators
+from raytrainer._data.training_schema import TrainingSchema
 
 _USE_PLAIN_VALUES = "Use dense tensors, arrays, images, numbers or text, or lists and dicts of them."
 _PLAIN_TYPES = {bool, int, float, str, bytes, type(None)}
@@ -27,7 +27,7 @@ class ItemCatalog(RowCatalog):
 
     def __init__(self, dataset: Any) -> None:
         self._dataset, self.rows = dataset, len(dataset)
-        self.precedent = Precedent(labels=names_in_dataset(dataset))
+        self.training_schema = TrainingSchema(labels=names_in_dataset(dataset))
         self._dtype = sys.modules["torch"].get_default_dtype() if "torch" in sys.modules else None
 
     def take(self, rows: np.ndarray, seed: int = 0, epoch: int = 0) -> pa.Table:
@@ -70,7 +70,9 @@ class ArrowRowsCatalog(RowCatalog):
         self.columns = dataset.column_names if shown["output_all_columns"] else list(shown["columns"])
         self._dataset, self.rows = dataset.with_format("arrow", columns=self.columns), len(dataset)
         labels = names_in_dataset(dataset)
-        self.precedent = Precedent(labels={name: labels[name] for name in labels if name in self.columns})
+        self.training_schema = TrainingSchema(
+            labels={name: labels[name] for name in labels if name in self.columns}
+        )
         self.size = dataset.data.nbytes * self.rows // max(1, dataset.data.num_rows)
 
     @staticmethod

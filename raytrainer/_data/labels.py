@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from raytrainer._errors import DataError
+from raytrainer._core.errors import DataError
 
 log = logging.getLogger(__name__)
 

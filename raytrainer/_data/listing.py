@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import pyarrow as pa
 from pyarrow import fs as pafs
 
+from raytrainer._core.errors import DataError
+from raytrainer._core.storage import Location
 from raytrainer._data.options import Format, Options
 from raytrainer._data.patterns import matching_files, split_pattern
-from raytrainer._errors import DataError
-from raytrainer._storage import Location
 
 log = logging.getLogger(__name__)
 

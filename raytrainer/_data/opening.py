@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
 
+from raytrainer._core.settings import Plan
 from raytrainer._data.catalog import Catalog, RowCatalog
 from raytrainer._data.feed import Block, Feed, IndexedFeed, LocalBlock, check_not_empty
 from raytrainer._data.files import Listed, map_on_threads
@@ -16,7 +17,6 @@ from raytrainer._data.reader import Reader, blocks_of
 from raytrainer._data.shapes import shape_of_blocks, shape_of_catalog
 from raytrainer._data.sources import RayDataset, Source, Tables
 from raytrainer._data.steps import cut
-from raytrainer._settings import Plan
 
 T = TypeVar("T")
 
@@ -68,7 +68,7 @@ class ThisProcess:
         return lambda order, positions: LocalBlock(reader.read(order, positions)), 1
 
 
-class LocalSite:
+class LocalLauncher:
     """Opens data without Ray."""
 
     def __init__(self, stack: ExitStack, plan: Plan) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from raytrainer._checks import Checks, is_whole
-from raytrainer._errors import ConfigError
+from raytrainer._core.checks import Checks, is_whole
+from raytrainer._core.errors import ConfigError
 
 if TYPE_CHECKING:
     import pyarrow as pa

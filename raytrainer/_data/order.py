@@ -10,8 +10,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from raytrainer._seeds import derive_seed
-from raytrainer._settings import Plan
+from raytrainer._core.seeds import derive_seed
+from raytrainer._core.settings import Plan
 
 ORDER_VERSION = 1
 """Recorded in each checkpoint. A position means nothing under another order."""

@@ -7,10 +7,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from raytrainer._core.settings import Plan
 from raytrainer._data.feed import Block, Shape, View, last_position
 from raytrainer._data.order import Order
 from raytrainer._data.reader import Reader
-from raytrainer._settings import Plan
 
 Ask = Callable[[Order, range], Block]
 """Asks for the rows at some positions, and returns without waiting for them."""

@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from raytrainer._core.errors import DataError
 from raytrainer._data.catalog import Catalog, RowCatalog
 from raytrainer._data.order import Order
-from raytrainer._errors import DataError
 
 _BLOCK_BYTES = 1 << 25
 _THREADS = 8

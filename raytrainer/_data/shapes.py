@@ -6,13 +6,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from raytrainer._core.settings import Plan
 from raytrainer._data.catalog import Catalog, RowCatalog
 from raytrainer._data.feed import Block, Shape
 from raytrainer._data.fingerprint import fingerprint, leading, row_bytes
 from raytrainer._data.order import LANES, window_for
-from raytrainer._data.precedent import Precedent
+from raytrainer._data.training_schema import TrainingSchema
 from raytrainer._data.value_types import noting_types
-from raytrainer._settings import Plan
 
 _HASHED_WHOLE_BYTES = 1 << 27
 _LEADING_ROWS = 32
@@ -35,9 +35,9 @@ def shape_of_catalog(catalog: Catalog, plan: Plan) -> tuple[Shape, int]:
     width = row_bytes(catalog.tables(0))
     size, any_row = max(catalog.size, width * catalog.rows), isinstance(catalog, RowCatalog)
     if size <= _HASHED_WHOLE_BYTES and not any_row:
-        known_by, read = _described(catalog.tables(0), replace(catalog.precedent, types={})), "once"
+        known_by, read = _described(catalog.tables(0), replace(catalog.training_schema, types={})), "once"
     else:
-        head = _described(leading(catalog.tables(0), _LEADING_ROWS), catalog.precedent)
+        head = _described(leading(catalog.tables(0), _LEADING_ROWS), catalog.training_schema)
         known_by = {
             key.replace("values", "leading values", 1): head[key] for key in head
         } | catalog.identity()
@@ -51,11 +51,11 @@ def describe_stretch(blocks: Sequence[Block], skip: int, rows: int) -> tuple[dic
     return _described(leading(tables_of(blocks, skip), rows)), row_bytes(tables_of(blocks, skip))
 
 
-def _described(tables: Iterable[pa.Table], precedent: Precedent | None = None) -> dict[str, Any]:
+def _described(tables: Iterable[pa.Table], training_schema: TrainingSchema | None = None) -> dict[str, Any]:
     """The rows' fingerprint, with what other splits need in order to be read alike."""
-    precedent, types = precedent or Precedent(), dict[str, str]()
+    training_schema, types = training_schema or TrainingSchema(), dict[str, str]()
     known_by = fingerprint(noting_types(tables, types))
-    return known_by | replace(precedent, types={**precedent.types, **types}).facts()
+    return known_by | replace(training_schema, types={**training_schema.types, **types}).facts()
 
 
 def _counted(rows: int, known_by: dict[str, Any], read: str = "once") -> dict[str, Any]:

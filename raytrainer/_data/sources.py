@@ -8,6 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from raytrainer._core.errors import DataError
+from raytrainer._core.settings import Plan
 from raytrainer._data.catalog import Catalog
 from raytrainer._data.feed import check_not_empty
 from raytrainer._data.files import READERS, Listed
@@ -16,8 +18,6 @@ from raytrainer._data.indexed import ArrowRowsCatalog, ItemCatalog
 from raytrainer._data.listing import list_files
 from raytrainer._data.options import Options
 from raytrainer._data.reader import blocks_of
-from raytrainer._errors import DataError
-from raytrainer._settings import Plan
 
 _BLOCK_BYTES = 1 << 27
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
-from raytrainer._settings import Plan
+from raytrainer._core.settings import Plan
 
 
 def count_steps(rows: int, plan: Plan) -> int:

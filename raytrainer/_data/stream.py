@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 import xxhash
 
+from raytrainer._core.settings import Plan
 from raytrainer._data.feed import Block, View, check_not_empty, last_position
 from raytrainer._data.order import Order, window_for
-from raytrainer._data.precedent import without_notes
-from raytrainer._settings import Plan
+from raytrainer._data.training_schema import without_notes
 
 _LEADING_ROWS = 256  # a stream is known by its columns and this many rows
 _WITNESS_ROWS = 16

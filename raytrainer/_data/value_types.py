@@ -7,9 +7,9 @@ from functools import cache
 import numpy as np
 import pyarrow as pa
 
+from raytrainer._core.errors import DataError
 from raytrainer._data.columns import is_list
 from raytrainer._data.extension_types import JSON, NESTED
-from raytrainer._errors import DataError
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def is_time(kind: str) -> bool:
 
 
 def type_name(kind: pa.DataType, in_lists: bool = False) -> str | None:
-    """What `Precedent.types` holds for a column of this type. None for types that aren't compared."""
+    """What `TrainingSchema.types` holds for a column of this type. None for types that aren't compared."""
     if kind == JSON:
         return JSON_VALUES
     if isinstance(kind, pa.BaseExtensionType):

@@ -1,1 +1,1 @@
-"""The epoch loop and its decisions, and the worker that it directs. No Ray, and no MLflow."""
+"""The epoch loop, recovery and callbacks. It knows nothing of Ray or MLflow."""

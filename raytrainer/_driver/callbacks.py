@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from raytrainer._callbacks import Stop
-from raytrainer._driver.blame import blaming
-from raytrainer._errors import ConfigError
+from raytrainer._core.early_stopping import Stop
+from raytrainer._core.errors import ConfigError
+from raytrainer._core.task_errors import as_task_error
 from raytrainer.events import Event
 
 Callback = Callable[[Event], Stop | None]
@@ -43,7 +43,7 @@ class Callbacks:
             if name in self._exited:  # Tune would never answer another report
                 continue
             try:
-                with _blaming(name, f"on {type(event).__name__}"):
+                with _as_task_error(name, f"on {type(event).__name__}"):
                     answer = callback(event)
             except SystemExit as request:
                 self.exit = self.exit or request
@@ -62,16 +62,16 @@ class Callbacks:
         states = {}
         for name, callback in self.by_name.items():
             if hasattr(callback, "state_dict"):
-                with _blaming(name, "in state_dict"):
+                with _as_task_error(name, "in state_dict"):
                     states[name] = callback.state_dict()
         return states
 
     def load(self, states: dict[str, Any]) -> None:
         for name, callback in self.by_name.items():
             if name in states and hasattr(callback, "load_state_dict"):
-                with _blaming(name, "in load_state_dict"):
+                with _as_task_error(name, "in load_state_dict"):
                     callback.load_state_dict(states[name])
 
 
-def _blaming(name: str, doing: str) -> AbstractContextManager[None]:
-    return blaming(lambda: f"The callback {name}, {doing},")
+def _as_task_error(name: str, doing: str) -> AbstractContextManager[None]:
+    return as_task_error(lambda: f"The callback {name}, {doing},")

@@ -5,23 +5,23 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from raytrainer import events
+from raytrainer._checkpoint.resume import resume_remedy
+from raytrainer._core.errors import Error, NonFiniteUpdateError, NoUpdatesError, TaskError, WorkersLostError
+from raytrainer._core.reminder import awaiting_data
 from raytrainer._data.feed import Feed, View
 from raytrainer._data.steps import total_steps
-from raytrainer._driver.books import Progress
-from raytrainer._driver.crew import Crew
-from raytrainer._driver.facts import resume_remedy
-from raytrainer._driver.model_columns import warn_of_no_signature
-from raytrainer._driver.recovery import Regrouper
-from raytrainer._driver.reminder import awaiting_data
-from raytrainer._driver.repeats import Witness
-from raytrainer._driver.reporter import Opening, Status
-from raytrainer._driver.session import Session
+from raytrainer._driver.context import Session
+from raytrainer._driver.perf import PerfMeter
+from raytrainer._driver.regrouper import Regrouper
+from raytrainer._driver.repeat_check import RepeatCheck
+from raytrainer._driver.reporter import RunInfo, StepStatus
 from raytrainer._driver.signals import StopNow
-from raytrainer._driver.speed import Speedometer
+from raytrainer._driver.trainer_state import Progress
 from raytrainer._driver.triggers import Trigger
 from raytrainer._driver.validation import Validator
-from raytrainer._driver.worker import Pulse, Span, Worker
-from raytrainer._errors import Error, NonFiniteUpdateError, NoUpdatesError, TaskError, WorkersLostError
+from raytrainer._driver.worker_group import WorkerGroup
+from raytrainer._worker.model_columns import warn_of_no_signature
+from raytrainer._worker.worker import ProgressReport, StepRange, Worker
 
 log = logging.getLogger(__name__)
 
@@ -34,21 +34,23 @@ class _StopWaiting(Exception):
 
 
 class Driver:
-    def __init__(self, session: Session, crew: Crew, train: Feed, valid: Mapping[str, View]) -> None:
+    def __init__(
+        self, session: Session, worker_group: WorkerGroup, train: Feed, valid: Mapping[str, View]
+    ) -> None:
         run = session.run
         self._session, self._books, self._saver = session, session.books, session.saver
-        self._crew, self._feed = crew, train
+        self._worker_group, self._feed = worker_group, train
         self._total_steps = total_steps(train.rows, session.plan)
-        self._head = train.head(crew.watch)
-        self._regrouper = Regrouper(session, crew, self._total_steps, self._head)
-        self._witness = Witness(train, bool({"data", "data.train"} & set(run.allow_changes)))
-        self._validator = Validator(session, crew, valid)
+        self._head = train.head(worker_group.watch)
+        self._regrouper = Regrouper(session, worker_group, self._total_steps, self._head)
+        self._witness = RepeatCheck(train, bool({"data", "data.train"} & set(run.allow_changes)))
+        self._validator = Validator(session, worker_group, valid)
         self._log_every = Trigger(run.log_every)
         self._validate_every = Trigger(run.validate_every) if valid else Trigger()
         self._save_every = (
             Trigger(run.checkpoint_every) if run.checkpoint_every else Trigger("1 epoch", "10m")
         )
-        self._speed = Speedometer()
+        self._speed = PerfMeter()
         self._started = False
         self._spans = 0
         self._undone: dict[tuple[int, int], str] = {}
@@ -143,20 +145,20 @@ class Driver:
             self._summarize(ends_epoch=False)
             with self._saving_if_a_callback_fails():
                 self._validator.validate(scheduled=False)
-            self._books.record(self._speed.read(len(self._crew.seats), final=True))
+            self._books.record(self._speed.read(len(self._worker_group.ranks), final=True))
             self._books.close_epoch(complete=False)
         if not self._progress.concluded or self._saver.saved_step is None:
             self._progress.concluded = True
             self._save()
         try:
-            self._saver.settle(self._crew.watch)
+            self._saver.settle(self._worker_group.watch)
         except WorkersLostError:  # if their parts are written, nothing is left to regroup for
             if not self._saver.salvage(patience=0):
                 raise
 
     def _report_model_columns(self) -> None:
         try:
-            columns = self._crew.each(Worker.model_columns, self._head)[0]
+            columns = self._worker_group.each(Worker.model_columns, self._head)[0]
         except Exception as error:  # the run is complete and saved, so nothing here may fail it
             warn_of_no_signature(error)
             return
@@ -165,10 +167,10 @@ class Driver:
             reporter.sampled(columns)
 
     def _save_and_stop(self) -> None:
-        self._saver.settle(self._crew.watch)
+        self._saver.settle(self._worker_group.watch)
         if self._progress.step != (self._saver.saved_step or 0):
             self._save()
-            self._saver.settle(self._crew.watch)
+            self._saver.settle(self._worker_group.watch)
         raise StopNow
 
     def _is_finished(self) -> bool:
@@ -185,7 +187,7 @@ class Driver:
         if progress.position < view.stop and progress.stop_reason is None:
             self._spans += 1
             profiled = self._profile_from is not None and progress.step >= self._profile_from
-            span = Span(
+            span = StepRange(
                 self._spans,
                 view,
                 progress.step,
@@ -195,12 +197,12 @@ class Driver:
                 progress.epochs,
                 self._undone,
             )
-            if profile := self._crew.train(span, self._on_pulse):
+            if profile := self._worker_group.train(span, self._on_progress):
                 self._profile_from = None
                 (trace := self._session.store.folder / "profile" / "trace.json").write(profile.trace)
                 for reporter in self._session.reporters:
                     reporter.profiled(profile, progress.step - span.step, trace)
-            self._witness.note(progress, awaiting_data(self._crew.watch))
+            self._witness.note(progress, awaiting_data(self._worker_group.watch))
         return view.ends_epoch and progress.position >= view.stop
 
     def _steps_to_boundary(self) -> int | None:
@@ -214,18 +216,18 @@ class Driver:
             limits.append(self._profile_from - step if step < self._profile_from else _PROFILED_STEPS)
         return min(filter(None, limits), default=None)
 
-    def _on_pulse(self, pulse: Pulse) -> bool:
+    def _on_progress(self, progress_report: ProgressReport) -> bool:
         """Book the steps that have ended. Returns whether the workers should halt."""
-        progress, workers = self._progress, len(self._crew.seats)
-        self._speed.peak_memory = pulse.peak_memory
-        for report in pulse.reports:
+        progress, workers = self._progress, len(self._worker_group.ranks)
+        self._speed.peak_memory = progress_report.peak_memory
+        for report in progress_report.reports:
             values = self._books.count_step(report)
             self._speed.count(progress.step, report)
             self._regrouper.note_step(sum(report.seconds.values()))
             if self._log_every.is_due(progress.step):
                 self._log_steps()
             loss = next((value for key, value in values.items() if key.endswith("/loss")), None)
-            status = Status(progress.step, progress.epoch, loss, report.rows, workers)
+            status = StepStatus(progress.step, progress.epoch, loss, report.rows, workers)
             for reporter in self._session.reporters:
                 reporter.advanced(status)
         self._saver.poll()
@@ -239,17 +241,17 @@ class Driver:
 
     def _log_steps(self) -> None:
         self._books.log_steps()
-        self._books.record(self._speed.read(len(self._crew.seats)))
+        self._books.record(self._speed.read(len(self._worker_group.ranks)))
         self._log_every.reset()
 
     def _summarize(self, *, ends_epoch: bool) -> None:
         if self._progress.summarized_step != self._progress.step:
             self._log_steps()
-            scores = self._crew.each(Worker.train_metrics, ends_epoch)[0]
+            scores = self._worker_group.each(Worker.train_metrics, ends_epoch)[0]
             self._books.log_epoch(self._session.log_scores("train/", scores))
 
     def _save(self) -> None:
-        self._saver.save(self._crew, self._session.record(), best=self._validator.unsaved_best)
+        self._saver.save(self._worker_group, self._session.record(), best=self._validator.unsaved_best)
         self._validator.unsaved_best = False
         self._save_every.reset()
 
@@ -270,20 +272,20 @@ class Driver:
             self._begin()
 
     def _begin(self) -> None:
-        session, step, workers = self._session, self._progress.step, len(self._crew.seats)
+        session, step, workers = self._session, self._progress.step, len(self._worker_group.ranks)
         self._validator.check(self._regrouper.plateau_modes)
         self._started = session.signals.patient = True
-        self._speed = Speedometer()
+        self._speed = PerfMeter()
         self._profile_from = step + _STEPS_BEFORE_PROFILE if session.run.profile else None
         for trigger in (self._log_every, self._validate_every, self._save_every):
             trigger.reset()
-        opening = Opening(
+        opening = RunInfo(
             session.identity,
             session.facts,
             step,
             self._total_steps,
             workers,
-            self._crew.device,
+            self._worker_group.device,
             self._books.history.table(),
             self._saver.locations(),
             finished=(self._progress.stop_reason or "completed") if self._progress.concluded else None,
@@ -302,7 +304,7 @@ class Driver:
                 self._books.emit(events.RunEnded(step=self._progress.step, reason=reason))
 
     def _while_no_data(self) -> None:
-        self._crew.watch()
+        self._worker_group.watch()
         self._saver.poll()
         if self._session.signals.received or self._regrouper.reason_to_resize():
             raise _StopWaiting

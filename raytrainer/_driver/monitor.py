@@ -4,11 +4,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from raytrainer._callbacks import improves
 from raytrainer._checkpoint.store import step_of
+from raytrainer._core.early_stopping import improves
+from raytrainer._core.settings import Run
 from raytrainer._driver.history import History
 from raytrainer._driver.triggers import Trigger
-from raytrainer._settings import Run
 
 
 @dataclass(frozen=True)

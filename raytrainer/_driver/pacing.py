@@ -5,7 +5,7 @@ import statistics
 from collections import deque
 from collections.abc import Callable
 
-from raytrainer._errors import ClusterError
+from raytrainer._core.errors import ClusterError
 
 _LEAST_SHARE_OF_TIME, _MOST_SHARE_OF_TIME = 0.01, 0.02
 _LEAST_SECONDS_APART = 1.0

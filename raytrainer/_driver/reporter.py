@@ -5,18 +5,18 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
+from raytrainer._core.result import Recovery, Result
+from raytrainer._core.storage import Location
 from raytrainer._driver.history import Point
-from raytrainer._driver.model_columns import ModelColumns
-from raytrainer._driver.result import Recovery, Result
 from raytrainer._engine.profile import Profile
-from raytrainer._storage import Location
+from raytrainer._worker.model_columns import ModelColumns
 
 Outcome = Literal["finished", "failed", "interrupted", "aborted", "superseded"]
 """An interrupted run has saved. An aborted one was told to end at once."""
 
 
 @dataclass(frozen=True)
-class Opening:
+class RunInfo:
     identity: str
     """The same for every attempt at one run."""
     facts: dict[str, Any]
@@ -31,7 +31,7 @@ class Opening:
 
 
 @dataclass(frozen=True)
-class Status:
+class StepStatus:
     step: int
     epoch: int
     loss: float | None
@@ -45,9 +45,9 @@ class Reporter:
     def warm_up(self) -> None:
         """The workers are starting. Slow imports cost least now, and would later hold the first steps up."""
 
-    def started(self, opening: Opening) -> None: ...
+    def started(self, opening: RunInfo) -> None: ...
 
-    def advanced(self, status: Status) -> None: ...
+    def advanced(self, status: StepStatus) -> None: ...
 
     def summing(self, terms: tuple[str, ...]) -> None:
         """The loss is the sum of these."""

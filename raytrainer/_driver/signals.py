@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 from types import FrameType
 
-from raytrainer._driver.background import in_background
+from raytrainer._core.background import in_background
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from raytrainer._settings import Interval
+from raytrainer._core.settings import Interval
 
 
 class Trigger:

@@ -5,12 +5,12 @@ import math
 from collections.abc import Mapping
 
 from raytrainer import events
-from raytrainer._callbacks import improves, monitored
+from raytrainer._core.early_stopping import improves, monitored
+from raytrainer._core.errors import ConfigError
 from raytrainer._data.feed import View
-from raytrainer._driver.crew import Crew
-from raytrainer._driver.session import Session
-from raytrainer._driver.worker import Worker
-from raytrainer._errors import ConfigError
+from raytrainer._driver.context import Session
+from raytrainer._driver.worker_group import WorkerGroup
+from raytrainer._worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -18,9 +18,9 @@ _MOST_KEYS_SHOWN = 20
 
 
 class Validator:
-    def __init__(self, session: Session, crew: Crew, sets: Mapping[str, View]) -> None:
+    def __init__(self, session: Session, worker_group: WorkerGroup, sets: Mapping[str, View]) -> None:
         """`sets` is keyed by the prefix of each set's metrics."""
-        self._session, self._crew, self._sets = session, crew, sets
+        self._session, self._worker_group, self._sets = session, worker_group, sets
         self._plateau = self._told_of_no_best = False
         self.unsaved_best = False
         """Whether the current step is the best so far, and still to be saved."""
@@ -44,7 +44,9 @@ class Validator:
             return
         scores: dict[str, float] = {}
         for prefix, view in self._sets.items():
-            scores |= self._session.log_scores(prefix, self._crew.each(Worker.validate, prefix, view)[0])
+            scores |= self._session.log_scores(
+                prefix, self._worker_group.each(Worker.validate, prefix, view)[0]
+            )
         progress.validated_step = progress.step
         books.record(scores)
         key = self._session.monitor.key
@@ -55,7 +57,7 @@ class Validator:
             if improves(value, progress.best, run.mode):
                 progress.best, self.unsaved_best = value, True
             if plateau:
-                self._crew.each(Worker.observe, value)
+                self._worker_group.each(Worker.observe, value)
         elif not self._told_of_no_best:
             self._told_of_no_best = True
             log.warning(

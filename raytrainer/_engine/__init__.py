@@ -1,1 +1,1 @@
-"""One worker's computation. It knows torch, and nothing of Ray, storage or epochs."""
+"""One training step on one worker. It uses torch, and knows nothing of Ray or the driver."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytrainer._engine.device import is_gpu
+from raytrainer._core.device import is_gpu
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from raytrainer._engine.buckets import broadcast
-from raytrainer._engine.group import Group
+from raytrainer._comm.buckets import broadcast
+from raytrainer._comm.group import Group
+from raytrainer._core.errors import TaskError
 from raytrainer._engine.introspection import (
     MODULE_ATTRIBUTES,
     AttributeWatch,
@@ -20,7 +21,6 @@ from raytrainer._engine.introspection import (
     persistent_buffers,
     version_of,
 )
-from raytrainer._errors import TaskError
 
 # Larger buffers are mostly constant tables and masks, so comparing them is cheaper than sending them.
 _ALWAYS_SENT_BELOW_BYTES = 1 << 16

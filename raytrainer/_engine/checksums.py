@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from raytrainer._engine.group import Group
+from raytrainer._comm.group import Group
 from raytrainer._engine.introspection import is_dense
 from raytrainer._engine.losses import to_floats
 

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from raytrainer._engine.names import parameters_of, plain_name, weights_of
-from raytrainer._engine.optimizer_kinds import Slot
-from raytrainer._engine.schedulers import chained
+from raytrainer._engine.optim.named import NamedOptimizer
+from raytrainer._engine.optim.schedulers import chained
 
 IMPLEMENTATION_CHOICES = ("fused", "foreach", "capturable")
 """Settings of a parameter group that belong to the machine, not to the run."""
@@ -18,7 +18,7 @@ _FOLLOWS_VALIDATION = "follows_validation"
 _PROBED_STEPS = sorted({0, *(int(1.03**power) for power in range(550))})
 
 
-def describe(task: nn.Module, slots: Mapping[str, Slot]) -> dict[str, Any]:
+def describe(task: nn.Module, slots: Mapping[str, NamedOptimizer]) -> dict[str, Any]:
     """JSON values by name. Dicts hold settings, to which another torch version may add."""
     facts: dict[str, Any] = {}
     for name, value in weights_of(task, keep_vars=True).items():
@@ -38,7 +38,7 @@ def describe(task: nn.Module, slots: Mapping[str, Slot]) -> dict[str, Any]:
     return facts
 
 
-def _describe_slot(slot: Slot, names: Mapping[int, str]) -> dict[str, Any]:
+def _describe_slot(slot: NamedOptimizer, names: Mapping[int, str]) -> dict[str, Any]:
     key = f"optimizer.{slot.name}"
     facts: dict[str, Any] = {f"{key}.class": type(slot.optimizer).__name__}
     for index, group in enumerate(slot.optimizer.param_groups):

@@ -5,26 +5,26 @@ from collections.abc import Callable, Iterable
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
+from raytrainer._comm.buckets import broadcast
+from raytrainer._comm.group import Group
+from raytrainer._core.settings import Plan
 from raytrainer._engine.batches import StepRows
-from raytrainer._engine.buckets import broadcast
 from raytrainer._engine.buffers import Buffers
 from raytrainer._engine.checksums import not_finite
-from raytrainer._engine.clock import Stopwatch
 from raytrainer._engine.description import describe
-from raytrainer._engine.group import Group
-from raytrainer._engine.guard import Guard
 from raytrainer._engine.introspection import is_dense
-from raytrainer._engine.metrics import MetricSet
+from raytrainer._engine.loss_scaler import LossScaler
+from raytrainer._engine.metrics.metric_set import MetricSet
+from raytrainer._engine.metrics.results import Scores
 from raytrainer._engine.names import parameters_of
-from raytrainer._engine.optimizer_kinds import read_slots
-from raytrainer._engine.optimizers import Optimizers
+from raytrainer._engine.optim.named import read_optimizers
+from raytrainer._engine.optim.schedulers import ScheduleCheck
 from raytrainer._engine.replica import Columns, Replica
-from raytrainer._engine.results import Scores
-from raytrainer._engine.schedulers import ScheduleCheck
 from raytrainer._engine.side_effects import SideEffects
 from raytrainer._engine.step import Step, StepReport, StepSpec
+from raytrainer._engine.stopwatch import Stopwatch
+from raytrainer._engine.strategies.replicated.owned_optimizers import OwnedOptimizers
 from raytrainer._engine.task import Task
-from raytrainer._settings import Plan
 
 
 class Engine(Replica):
@@ -48,11 +48,11 @@ class Engine(Replica):
         self._parameters = list(task.parameters())
         self.buffers = Buffers(task)
         self.reseed("configure")
-        slots = read_slots(task.configure_optimizers(total_steps), sharded)
+        slots = read_optimizers(task.configure_optimizers(total_steps), sharded)
         self.description = describe(task, slots)
         # Fused kernels round differently at the end of a slice, so bitwise runs own whole tensors.
-        self.optimizers = Optimizers(task, slots, group, sharded=sharded, may_slice=not plan.bitwise)
-        self.guard = Guard(plan.precision == "fp16", plan.on_nonfinite == "skip")
+        self.optimizers = OwnedOptimizers(task, slots, group, sharded=sharded, may_slice=not plan.bitwise)
+        self.loss_scaler = LossScaler(plan.precision == "fp16", plan.on_nonfinite == "skip")
         self.train_metrics = MetricSet(self.metric_templates, device, group)
         self.side_effects = SideEffects(task, group)
         self._schedule_checks = [

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from raytrainer._errors import TaskError
+from raytrainer._core.errors import TaskError
 
 LOSS = "loss"
 ROWS = ""

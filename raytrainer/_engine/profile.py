@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from raytrainer._engine.device import is_gpu
+from raytrainer._core.device import is_gpu
 from raytrainer._engine.names import uncompiled_modules
 
 _LABEL = "layer: "

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from raytrainer._comm.group import Group
+from raytrainer._core.device import is_gpu, reseed
+from raytrainer._core.errors import TaskError
+from raytrainer._core.numerics import require_deterministic_kernels
+from raytrainer._core.settings import Plan
 from raytrainer._engine import losses
 from raytrainer._engine.batches import move
 from raytrainer._engine.buffers import EvalBuffers, materialize_views
-from raytrainer._engine.clock import Stopwatch
-from raytrainer._engine.device import is_gpu, reseed
-from raytrainer._engine.group import Group
 from raytrainer._engine.losses import Output, Weights
-from raytrainer._engine.metrics import MetricSet, check_metrics
-from raytrainer._engine.numerics import require_deterministic_kernels
-from raytrainer._engine.results import Scores
+from raytrainer._engine.metrics.metric_set import MetricSet, check_metrics
+from raytrainer._engine.metrics.results import Scores
+from raytrainer._engine.stopwatch import Stopwatch
 from raytrainer._engine.task import Task, check_is_task, overrides
-from raytrainer._errors import TaskError
-from raytrainer._settings import Plan
 
 Columns = dict[str, np.ndarray]
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}

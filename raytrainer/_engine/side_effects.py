@@ -9,9 +9,10 @@ from typing import Any
 import xxhash
 from torch import nn
 
-from raytrainer import _codec
+from raytrainer._comm.group import Group
+from raytrainer._core import codec
+from raytrainer._core.errors import TaskError
 from raytrainer._engine.checksums import checksums, differing
-from raytrainer._engine.group import Group
 from raytrainer._engine.introspection import (
     MODULE_ATTRIBUTES,
     AttributeWatch,
@@ -21,7 +22,6 @@ from raytrainer._engine.introspection import (
 )
 from raytrainer._engine.names import parameters_of, plain_name
 from raytrainer._engine.task import Task, overrides
-from raytrainer._errors import TaskError
 
 _IGNORED = MODULE_ATTRIBUTES - {"training"}
 # Their forward passes keep only caches in plain attributes.
@@ -167,7 +167,7 @@ class SideEffects:
 
 
 def digest_of(value: Any, where: str) -> str:
-    return xxhash.xxh3_64_hexdigest(_codec.dumps(value, where))
+    return xxhash.xxh3_64_hexdigest(codec.dumps(value, where))
 
 
 def _has_extra_state(module: nn.Module) -> bool:

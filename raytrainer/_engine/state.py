@@ -5,18 +5,9 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-from raytrainer import _codec
-from raytrainer._engine import optimizer_state
-from raytrainer._engine.checksums import checksums, differing
-from raytrainer._engine.engine import Engine
-from raytrainer._engine.guard import REMEDY, GuardState
-from raytrainer._engine.introspection import is_dense
-from raytrainer._engine.names import by_plain_name, parameters_of, plain_name, weights_of
-from raytrainer._engine.owners import Ownable, assign_owners
-from raytrainer._engine.side_effects import digest_of
-from raytrainer._engine.weights import load_weights
-from raytrainer._errors import TaskError
-from raytrainer._state import (
+from raytrainer._core import codec
+from raytrainer._core.errors import TaskError
+from raytrainer._core.state import (
     MODULE_VERSIONS,
     RESIZED_BUFFERS,
     Alias,
@@ -26,6 +17,15 @@ from raytrainer._state import (
     State,
     fetch_whole,
 )
+from raytrainer._engine.checksums import checksums, differing
+from raytrainer._engine.engine import Engine
+from raytrainer._engine.introspection import is_dense
+from raytrainer._engine.loss_scaler import REMEDY, LossScalerState
+from raytrainer._engine.names import by_plain_name, parameters_of, plain_name, weights_of
+from raytrainer._engine.side_effects import digest_of
+from raytrainer._engine.strategies.replicated import optimizer_state
+from raytrainer._engine.strategies.replicated.owners import Ownable, assign_owners
+from raytrainer._engine.weights import load_weights
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def check_savable(engine: Engine) -> list[str]:
     """Find state that no checkpoint can hold early, and return warnings. All workers call this together."""
     for key, value in _capture(engine).items():
         if not isinstance(value, Rows | Alias):
-            _codec.encode(value, {}, "/".join(map(str, key)))
+            codec.encode(value, {}, "/".join(map(str, key)))
     return _check_optimizers_agree(engine)
 
 
@@ -71,7 +71,7 @@ def restore(engine: Engine, saved: SavedState, changes: Changes) -> None:
     for slot in engine.optimizers.slots.values():
         if shared := values.get(("schedule", slot.name)):
             optimizer_state.restore(engine.optimizers, slot, shared, saved, changes)
-    engine.guard.state = GuardState(**values["trainer", "guard"])
+    engine.loss_scaler.state = LossScalerState(**values["trainer", "guard"])
     for key in metrics:
         engine.train_metrics.inherit(values[key])
     if same_model:  # run_step may have changed these since the start
@@ -97,7 +97,7 @@ def _capture(engine: Engine) -> State:
             state["schedule", slot.name] = optimizer_state.shared_state(engine.optimizers, slot)
     state["metrics", rank] = engine.train_metrics.partials()
     if rank == 0:
-        state["trainer", "guard"] = asdict(engine.guard.state)
+        state["trainer", "guard"] = asdict(engine.loss_scaler.state)
         state["trainer", "frozen"] = [
             name for name, p in parameters_of(engine.task).items() if not p.requires_grad
         ]

@@ -8,17 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from raytrainer import _codec
+from raytrainer._core import codec
+from raytrainer._core.errors import NonFiniteUpdateError, TaskError
 from raytrainer._engine import losses
 from raytrainer._engine.batches import StepRows, prefetched
 from raytrainer._engine.buffers import is_running_statistic
-from raytrainer._engine.exchange import Exchange
 from raytrainer._engine.losses import LOSS, Mean, Output, Scalar, Weights
-from raytrainer._engine.metrics import detach
-from raytrainer._engine.optimizers import laid_out_like
-from raytrainer._engine.sums import Gradients, GradientSum, OverlappedSum, TreeSum
+from raytrainer._engine.metrics.metric_set import detach
+from raytrainer._engine.strategies.replicated.exchange import Exchange
+from raytrainer._engine.strategies.replicated.owned_optimizers import laid_out_like
+from raytrainer._engine.strategies.replicated.reduction import (
+    Gradients,
+    OverlappedReduction,
+    Reduction,
+    TreeReduction,
+)
 from raytrainer._engine.task import overrides
-from raytrainer._errors import NonFiniteUpdateError, TaskError
 
 if TYPE_CHECKING:
     from raytrainer._engine.engine import Engine
@@ -108,8 +113,8 @@ class Step:
         prefix = f"{name}/" if name else ""
         slots = engine.optimizers.select(optimizers)
         exchange = engine.optimizers.exchange(slots)
-        scale = engine.guard.loss_scale
-        total = (TreeSum if engine.plan.bitwise else OverlappedSum)(exchange, self._rows.shares)
+        scale = engine.loss_scaler.loss_scale
+        total = (TreeReduction if engine.plan.bitwise else OverlappedReduction)(exchange, self._rows.shares)
 
         engine.side_effects.leave_run_step()
         engine.side_effects.enter_forward_passes()
@@ -123,7 +128,7 @@ class Step:
         loss, grad_norm = agreed.means.get(LOSS), agreed.grad_norm / scale
         statistics = filter(is_running_statistic, agreed.overflowed_buffers)
         spoiled = min(statistics, default=self._undone.get((self.index, self._calls)))
-        if objection := engine.guard.objection(
+        if objection := engine.loss_scaler.objection(
             self.index + 1, loss.value if loss else None, grad_norm, spoiled
         ):
             report.skips.append(objection)
@@ -172,7 +177,7 @@ class Step:
         return [weights for share in engine.group.share(mine) for weights in share]
 
     def _run_micro_batches(
-        self, loss_fn: Callable[[Any], Any], total: GradientSum, prefix: str
+        self, loss_fn: Callable[[Any], Any], total: Reduction, prefix: str
     ) -> tuple[dict[int, dict[str, Scalar]], list[dict[str, Any]]]:
         """Returns their scalars, and the metric arguments that must wait until the update is certain."""
         engine = self._engine
@@ -191,7 +196,9 @@ class Step:
             with engine.autocast():
                 returned = loss_fn(batch)
             output = Output.read(returned, engine.metric_templates, getattr(loss_fn, "__name__", "loss_fn"))
-            loss = losses.weighted_loss(output, self._weights[index], self._totals, engine.guard.loss_scale)
+            loss = losses.weighted_loss(
+                output, self._weights[index], self._totals, engine.loss_scaler.loss_scale
+            )
             if not scalars and engine.has_gradients():
                 raise TaskError(
                     "The loss function called backward(), so its gradient would count twice. Only return the loss."
@@ -201,7 +208,7 @@ class Step:
             scalars[index] = losses.detached(output.scalars)
             engine.stopwatch.lap("forward")
             total.backward(loss, index)
-            if engine.guard.may_skip or engine.plan.bitwise:
+            if engine.loss_scaler.may_skip or engine.plan.bitwise:
                 uncounted.append(detach(output.metric_arguments))
             else:
                 engine.train_metrics.update(prefix, output.metric_arguments)
@@ -223,9 +230,9 @@ class Step:
         engine = self._engine
         if engine.plan.bitwise and engine.metric_templates and engine.group.size > 1:
             # Rank 0 counts them all, in order: sums of the workers' sums would round differently.
-            shares = engine.group.share_bytes(_codec.dumps(micro_batches, "metric arguments"))
+            shares = engine.group.share_bytes(codec.dumps(micro_batches, "metric arguments"))
             micro_batches = [
-                each for share in shares if engine.group.rank == 0 for each in _codec.loads(share)
+                each for share in shares if engine.group.rank == 0 for each in codec.loads(share)
             ]
         for arguments in micro_batches:
             engine.train_metrics.update(prefix, engine.to_device(arguments))

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from raytrainer._core.errors import TaskError
 from raytrainer._engine.batches import default_collate
-from raytrainer._errors import TaskError
 
 if TYPE_CHECKING:
     from raytrainer._engine.step import Step

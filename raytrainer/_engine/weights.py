@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from raytrainer._core.errors import CheckpointError
+from raytrainer._core.state import MODULE_VERSIONS, RESIZED_BUFFERS, SavedState, fetch_present, fetch_whole
 from raytrainer._engine.introspection import is_dense, persistent_buffers
 from raytrainer._engine.names import by_plain_name, plain_name
-from raytrainer._errors import CheckpointError
-from raytrainer._state import MODULE_VERSIONS, RESIZED_BUFFERS, SavedState, fetch_present, fetch_whole
 
 
 def load_weights(task: nn.Module, saved: SavedState, strict: bool = True) -> None:

@@ -1,1 +1,1 @@
-"""MLflow and the console."""
+"""Reporters: the console, MLflow, and the status file in a run's folder."""

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import raytrainer as rt
-from raytrainer._engine import backends, nccl
-from raytrainer._engine.group import Group
-from raytrainer._errors import PeerLostError
+from raytrainer._comm import backends, nccl
+from raytrainer._comm.group import Group
+from raytrainer._core.errors import PeerLostError
 from support.gpu import DEVICE, needs_simulation, simulation
 from support.plain import assert_same_run
 from support.pool import Fault
@@ -43,7 +43,7 @@ def die_late():
 
 
 def process_ids(fit):
-    return fit.crew.inspect(lambda _: os.getpid())
+    return fit.worker_group.inspect(lambda _: os.getpid())
 
 
 @pytest.mark.parametrize("optimize", ["main", "sharded"])
@@ -176,7 +176,7 @@ def test_a_wrong_nccl_setting_is_reported_once_in_nccls_words(fit, on_gpu, pool,
     plant(lambda: os.environ.update(NCCL_SOCKET_IFNAME="nonesuch0"), numbers)
     with pytest.raises(rt.ClusterError, match=rf"(?s)all of them are alive. Rank {numbers[0]} .*NCCL error"):
         on_gpu(Mlp, table(), workers=2)
-    assert fit.crew.calls == 1
+    assert fit.worker_group.calls == 1
 
 
 def test_nccl_that_never_connects_is_given_up_with_a_message(on_gpu, plant):

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import raytrainer as rt
-from raytrainer._engine.exchange import Exchange
-from raytrainer._engine.group import Group
-from raytrainer._engine.owners import Shard
-from raytrainer._engine.sums import OverlappedSum
+from raytrainer._comm.group import Group
+from raytrainer._engine.strategies.replicated.exchange import Exchange
+from raytrainer._engine.strategies.replicated.owners import Shard
+from raytrainer._engine.strategies.replicated.reduction import OverlappedReduction
 from support.gpu import DEVICE, needs_simulation, simulation
 from support.plain import assert_matches_plain, assert_same_run, curve, interrupted, plain_loop
 from support.pool import Fault
@@ -146,5 +146,5 @@ def test_buckets_leave_in_order_while_two_autograd_threads_send_them(monkeypatch
     exchange = Exchange(group, parameters, [Shard(name, 0) for name in parameters], sparse=())
     factors = {"third": 3, "second": 2, "first": 1}  # backward reaches the last term first
     loss = sum((factor * parameters[name]).sum().to(DEVICE) for name, factor in factors.items())
-    OverlappedSum(exchange, [range(1), range(1, 2)]).backward(loss, 0)
+    OverlappedReduction(exchange, [range(1), range(1, 2)]).backward(loss, 0)
     assert sent == [1, 2, 3]

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import raytrainer as rt
+from raytrainer._core.numerics import Determinism
 from raytrainer._engine.batches import move, prefetched
-from raytrainer._engine.numerics import Determinism
 from support.gpu import DEVICE, counting_waits
 from support.plain import assert_matches_plain, assert_same_run, curve, interrupted, plain_loop
 from support.tasks import Mlp, Noisy, SplitMlp, adamw, sgd, table

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import raytrainer as rt
+from raytrainer._comm.group import Group
+from raytrainer._comm.nccl import Communicator
 from raytrainer._engine import batches
-from raytrainer._engine.group import Group
-from raytrainer._engine.nccl import Communicator
 from support.gpu import DEVICE, needs_simulation, simulation
 from support.tasks import Mlp, table
 

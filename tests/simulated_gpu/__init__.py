@@ -9,7 +9,7 @@ import os
 
 import torch
 
-from raytrainer._engine import device
+from raytrainer._core import device
 from simulated_gpu import hooks, kernels, memory, nccl, runtime
 
 torch.set_num_threads(1)  # the device's autograd thread keeps its first count, and sums depend on it

@@ -19,7 +19,7 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from raytrainer._engine import backends
+from raytrainer._comm import backends
 from simulated_gpu.memory import addresses, check_ready, is_on_gpu, on_host
 from simulated_gpu.runtime import RuleError, gpu
 

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import ray
 
-from raytrainer._cluster import ray_internals, roster
-from raytrainer._cluster.actor import Whereabouts
-from raytrainer._driver.worker import Heartbeat
+from raytrainer._ray import internals
+from raytrainer._ray.workers import actor_pool
+from raytrainer._ray.workers.actor import WorkerAddress
+from raytrainer._worker.worker import Heartbeat
 
 
 class FakeClock:
@@ -29,10 +30,10 @@ class FakeActor:
         self.placed = self.dead = self.frozen = False
         self.loading = False
         """While true, its `start` does not return."""
-        self.start_result = Whereabouts(self.node, f"127.0.1.{number}", number)
+        self.start_result = WorkerAddress(self.node, f"127.0.1.{number}", number)
         self.beat = Heartbeat()
 
-        def start(recipe, after=0):
+        def start(spec, after=0):
             due = clock.monotonic() + after
             return _Call(
                 self, lambda: self.start_result, lambda: not self.loading and clock.monotonic() >= due
@@ -67,8 +68,10 @@ class FakeRay:
     def __init__(self, monkeypatch):
         self.clock, self.actors, self.draining, self.room = FakeClock(), [], set(), 99
         self.on_creation = lambda actor: None
-        monkeypatch.setattr(roster.RemoteWorker, "options", lambda **_: SimpleNamespace(remote=self._create))
-        monkeypatch.setattr(ray_internals, "draining_nodes", lambda: set(self.draining))
+        monkeypatch.setattr(
+            actor_pool.RemoteWorker, "options", lambda **_: SimpleNamespace(remote=self._create)
+        )
+        monkeypatch.setattr(internals, "draining_nodes", lambda: set(self.draining))
         monkeypatch.setattr(ray, "get_runtime_context", lambda: SimpleNamespace(get_node_id=lambda: "head"))
         monkeypatch.setattr(ray, "available_resources", dict)
         monkeypatch.setattr(ray, "kill", lambda actor: setattr(actor, "dead", True))

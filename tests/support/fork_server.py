@@ -31,14 +31,14 @@ _READY = "The fork server is ready"
 _PRELOADED = [
     "pandas",
     "pyarrow.parquet",
-    "raytrainer._api",
+    "raytrainer._api.fit",
     "sklearn.metrics",
     "torch._dynamo",
     "torchmetrics",
 ]
 # Older releases read a worker's job from the environment when they are imported.
 if tuple(map(int, importlib.metadata.version("ray").split(".")[:2])) >= (2, 61):
-    _PRELOADED += ["ray._private.workers.default_worker", "ray.data", "ray.train", "raytrainer._cluster.site"]
+    _PRELOADED += ["ray._private.workers.default_worker", "ray.data", "ray.train", "raytrainer._ray.launcher"]
 
 
 class ForkServer:

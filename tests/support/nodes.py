@@ -12,7 +12,7 @@ import psutil
 import ray
 
 import raytrainer as rt
-from raytrainer._cluster.crew import RayCrew
+from raytrainer._ray.workers.worker_group import RayWorkerGroup
 from support.fork_server import launcher_of
 from support.processes import Child, free_ports, program, wait_until
 from support.tasks import Noisy
@@ -106,21 +106,21 @@ class Director:
     """A callback that plays a script: a generator which yields what must happen before it goes on."""
 
     def __init__(self, script, signals, monkeypatch):
-        self.event = self.crew = None
+        self.event = self.worker_group = None
         self.signals, self.finished = Path(signals), False
         self._script, self._awaited = script(self), lambda event: True
-        form = RayCrew.form
+        form = RayWorkerGroup.form
 
-        def noting_the_crew(crew, *args):
-            self.crew = crew
-            return form(crew, *args)
+        def noting_the_group(worker_group, *args):
+            self.worker_group = worker_group
+            return form(worker_group, *args)
 
-        monkeypatch.setattr(RayCrew, "form", noting_the_crew)
+        monkeypatch.setattr(RayWorkerGroup, "form", noting_the_group)
 
     def __call__(self, event):
         self.event = event
         if isinstance(event, rt.events.RunEnded) and self.finished:
-            self.crew = None  # or the run's blocks would outlive it
+            self.worker_group = None  # or the run's blocks would outlive it
         if not self.finished and self._awaited(event):
             self._awaited = next(self._script, None)
             if self._awaited is None:
@@ -130,7 +130,7 @@ class Director:
     @property
     def workers(self):
         """Their processes, by rank."""
-        return [psutil.Process(member.place.pid) for member in self.crew._group]
+        return [psutil.Process(member.place.pid) for member in self.worker_group._group]
 
     def hold_newcomers(self):
         """Otherwise a lost worker's replacement may be ready before the survivors have regrouped."""

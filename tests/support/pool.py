@@ -1,26 +1,27 @@
 """Real worker processes over real gloo, started once for all tests, with no Ray around them.
 
-The driver under test is the real one. `PoolCrew` carries its calls, and kills, drains or adds workers on a script.
+The driver under test is the real one. `PoolWorkerGroup` carries its calls, and kills, drains or adds
+workers on a script.
 """
 
 from dataclasses import dataclass, fields, replace
 
 import raytrainer as rt
-from raytrainer._data.opening import LocalSite
-from raytrainer._driver.snapshots import Seat
-from raytrainer._engine.backends import serve_store
-from raytrainer._engine.group import Rendezvous
-from raytrainer._engine.numerics import Numerics
-from raytrainer._job import Job
+from raytrainer._api.job import Job
+from raytrainer._comm.backends import serve_store
+from raytrainer._comm.group import Rendezvous
+from raytrainer._core.numerics import Numerics
+from raytrainer._data.opening import LocalLauncher
+from raytrainer._worker.snapshots import RankInfo
 from support.workers import LOOPBACK, ProcessesLostError, WorkerProcesses, die
 
 
 class Pool(WorkerProcesses):
     def fitter(self, storage, monkeypatch):
         def fit(make_task, train, valid=None, *, callbacks=(), faults=(), **settings):
-            def start(job, stack, session, make_crew):
-                fit.crew = PoolCrew(self, session, make_task, faults)
-                return fit.crew, *job._open_feeds(LocalSite(stack, session.plan), lambda: None)
+            def start(job, stack, session, make_worker_group):
+                fit.worker_group = PoolWorkerGroup(self, session, make_task, faults)
+                return fit.worker_group, *job._open_feeds(LocalLauncher(stack, session.plan), lambda: None)
 
             monkeypatch.setattr(Job, "_start_on_ray", start)
             return rt.fit(make_task, train, valid, callbacks=callbacks, **split_settings(storage, settings))
@@ -50,13 +51,13 @@ class Fault:
     ranks: tuple[int, ...] = ()
 
 
-class PoolCrew:
+class PoolWorkerGroup:
     def __init__(self, pool, session, make_task, faults):
         workers = session.cluster.workers
         self.least, self.most = workers if isinstance(workers, tuple) else (workers, workers)
         self.device, self.calls = session.cluster.device, 0
         self._pool, self._faults = pool, list(faults)
-        self._recipe = {
+        self._spec = {
             "make_task": make_task,
             "plan": session.plan,
             "device": self.device,
@@ -67,8 +68,8 @@ class PoolCrew:
         self._recruit(self.most)
 
     @property
-    def seats(self):
-        return [Seat(f"node {number // 2}", number in self._leaving) for number in self._group]
+    def ranks(self):
+        return [RankInfo(f"node {number // 2}", number in self._leaving) for number in self._group]
 
     def await_workers(self, count, idle):
         self._ready = [number for number in self._ready if number not in self._leaving]
@@ -96,15 +97,17 @@ class PoolCrew:
     def inspect(self, look):
         return self._pool.ask(dict.fromkeys(self._group, look))
 
-    def train(self, span, on_pulse):
+    def train(self, span, on_progress):
         """A step at a time, so that a fault can strike between any two."""
         left = span.most_steps
         while span.position < span.view.stop and left != 0:
             one = replace(span, most_steps=1)
-            pulse = self.each(lambda worker, one=one: (worker.train(one), worker.pulse())[1])[0]
-            span = replace(span, step=span.step + 1, position=span.position + pulse.reports[0].rows)
+            progress_report = self.each(
+                lambda worker, one=one: (worker.train(one), worker.progress_report())[1]
+            )[0]
+            span = replace(span, step=span.step + 1, position=span.position + progress_report.reports[0].rows)
             left = left and left - 1
-            if on_pulse(pulse):
+            if on_progress(progress_report):
                 break
 
     def begin_save(self, folder, snapshot):
@@ -120,7 +123,7 @@ class PoolCrew:
     def _recruit(self, count):
         free = [number for number in range(self._pool.size) if number not in self._ready]
         new = free[: max(0, count - len(self._ready))]
-        self._pool.ask(dict.fromkeys(new, self._recipe))
+        self._pool.ask(dict.fromkeys(new, self._spec))
         self._ready += new
 
     def _ask(self, requests, victims):

@@ -13,10 +13,10 @@ import cloudpickle
 import torch
 
 import raytrainer as rt
-from raytrainer._driver.worker import Worker
-from raytrainer._engine.device import choose_device, is_gpu
-from raytrainer._errors import DeviceLostError, PeerLostError, WorkersLostError
-from raytrainer._pickling import pickle_modules_by_name
+from raytrainer._core.device import choose_device, is_gpu
+from raytrainer._core.errors import DeviceLostError, PeerLostError, WorkersLostError
+from raytrainer._core.pickling import pickle_modules_by_name
+from raytrainer._worker.worker import Worker
 
 LOOPBACK = "127.0.0.1"
 
@@ -158,7 +158,7 @@ def _serve(requests, control, number, set_up):
                     None,
                 )
             else:
-                with worker.blaming():
+                with worker.as_task_error():
                     answer = request(worker)
             reply = cloudpickle.dumps(answer)
         except (rt.Error, PeerLostError) as error:

@@ -12,9 +12,11 @@ import ray.data
 import torch
 
 import raytrainer as rt
-from raytrainer import _storage
-from raytrainer._cluster import catalogs, runtime, stall
+from raytrainer._core import storage
 from raytrainer._data import opening
+from raytrainer._ray import runtime
+from raytrainer._ray.data import readers
+from raytrainer._ray.workers import stall
 from support.fork_server import ray_processes
 from support.nodes import Director, Nodes, Unhurried
 from support.plain import assert_same_run
@@ -23,7 +25,7 @@ from support.processes import die_once, is_running, wait_until
 from support.tasks import table
 
 TRAIN, VALID = table(2400), table(50, seed=1)
-WRITE = _storage.Location._write_once
+WRITE = storage.Location._write_once
 
 
 @pytest.fixture(scope="module")
@@ -182,7 +184,7 @@ class Doomed(Unhurried):
             WRITE(location, content)
 
         if psutil.Process().name().startswith("ray::"):
-            _storage.Location._write_once = write_in_halves
+            storage.Location._write_once = write_in_halves
         super().run_step(step)
 
 
@@ -277,7 +279,7 @@ def test_a_full_disk_ends_the_run_and_a_damaged_checkpoint_is_passed_over(
 def test_streaming_data_outlives_the_node_that_reads_it(nodes, play, tmp_path, monkeypatch, source):
     nodes.add(cpus=2), nodes.add(cpus=2)
     pq.write_table(TRAIN, tmp_path / "train.parquet")
-    monkeypatch.setattr(catalogs.RayHost, "room", 0)
+    monkeypatch.setattr(readers.RayHost, "room", 0)
     monkeypatch.setattr(opening, "_MOST_PAGE_ROWS", 24)
 
     def noting_its_process(rows):

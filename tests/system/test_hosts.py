@@ -15,8 +15,8 @@ from ray.tune.schedulers import ASHAScheduler
 
 import raytrainer as rt
 from raytrainer._checkpoint.store import RunStore
-from raytrainer._storage import Location
-from raytrainer._tracking.standing import Standing
+from raytrainer._core.storage import Location
+from raytrainer._tracking.run_status import RunStatus
 from support.plain import plain_loop
 from support.processes import wait_until
 from support.tasks import Mlp, table
@@ -159,7 +159,7 @@ def test_a_trial_that_tune_ends_keeps_its_weights_its_status_and_its_mlflow_run(
     }
     for result, status in zip(results, ["finished", "interrupted"], strict=True):
         folder = tmp_path / "runs" / f"{result.config['epochs']} epochs"
-        assert Standing.read(RunStore(Location.parse(folder))).status == status
+        assert RunStatus.read(RunStore(Location.parse(folder))).status == status
         reported = (
             result.checkpoint if moment is rt.events.CheckpointSaved else next(folder.glob("*/step-*015-*"))
         )

@@ -8,7 +8,7 @@ from mlflow import MlflowClient
 from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_MAX_RETRIES
 
 import raytrainer as rt
-from raytrainer._tracking import sender, tracker
+from raytrainer._tracking.mlflow import sender, tracker
 from support.mlflow import artifact_names, assert_mirrors
 from support.pool import split_settings
 from support.processes import wait_until

@@ -11,8 +11,8 @@ import torch
 from mlflow import MlflowClient
 
 import raytrainer as rt
-from raytrainer._tracking import sender
-from raytrainer._tracking.artifacts import Artifacts
+from raytrainer._tracking.mlflow import sender
+from raytrainer._tracking.mlflow.artifacts import Artifacts
 from support.mlflow import artifact_names, assert_mirrors, only_run
 from support.plain import assert_same_run, interrupted, weights
 from support.pool import split_settings

@@ -9,7 +9,7 @@ import torch
 from mlflow import MlflowClient
 
 import raytrainer as rt
-from raytrainer._tracking import tracker
+from raytrainer._tracking.mlflow import tracker
 from support.mlflow import artifact_names, assert_mirrors, only_run
 from support.nodes import Nodes, Unhurried
 from support.plain import assert_same_run, interrupted

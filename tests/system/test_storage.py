@@ -12,11 +12,11 @@ import pytest
 import torch
 
 import raytrainer as rt
-from raytrainer import _storage
 from raytrainer._checkpoint.store import RunStore, SupersededError, check_shared
-from raytrainer._cluster import roster
-from raytrainer._driver.background import in_background
-from raytrainer._storage import Location
+from raytrainer._core import storage as storage_module
+from raytrainer._core.background import in_background
+from raytrainer._core.storage import Location
+from raytrainer._ray.workers import actor_pool
 from support.nodes import Director, Nodes, Unhurried
 from support.plain import assert_same_run, interrupted
 from support.pool import split_settings
@@ -93,7 +93,7 @@ def test_an_upload_to_s3_holds_no_second_copy_of_a_part(s3, tmp_path, monkeypatc
         held.append(pa.total_allocated_bytes() - before)
         return writing.done()
 
-    monkeypatch.setattr(_storage, "_CHUNK_BYTES", 10 << 20)
+    monkeypatch.setattr(storage_module, "_CHUNK_BYTES", 10 << 20)
     content = part = np.random.default_rng(0).bytes((120 << 20) + 1)
     if source == "file":
         (content := Location.parse(tmp_path / "part")).write(part)
@@ -133,7 +133,7 @@ def test_a_node_local_path_is_refused_at_the_start_and_keeps_a_late_joiner_out(t
 
     storage, near, far = "/proc/self/cwd/runs", tmp_path / "near", tmp_path / "far"
     near.mkdir(), far.mkdir()
-    monkeypatch.setattr(roster, "_PROBE_AGAIN_SECONDS", 0.5)
+    monkeypatch.setattr(actor_pool, "_PROBE_AGAIN_SECONDS", 0.5)
     task = partial(Unhurried, tmp_path)
     with monkeypatch.context() as patch, Nodes(patch) as nodes:
         nodes.add(cwd=near)

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Self
 import pyarrow as pa
 import xxhash
 
+from raytrainer._core.errors import DataError
 from raytrainer._data.listing import Entry
 from raytrainer._data.options import Options
-from raytrainer._data.precedent import Precedent
-from raytrainer._errors import DataError
+from raytrainer._data.training_schema import TrainingSchema
 
 MOST_ROW_BYTES = 1 << 28
 TABLE_BYTES = 1 << 20
@@ -37,7 +37,9 @@ class DataFile:
         raise NotImplementedError
 
     @classmethod
-    def settle(cls, files: Sequence[Any], options: Options, precedent: Precedent) -> Sequence["DataFile"]:
+    def settle(
+        cls, files: Sequence[Any], options: Options, training_schema: TrainingSchema
+    ) -> Sequence["DataFile"]:
         """Decide what only all the files together can tell."""
         return files
 
@@ -46,9 +48,9 @@ class DataFile:
         return sum(self.pieces)
 
     @property
-    def precedent(self) -> Precedent:
+    def training_schema(self) -> TrainingSchema:
         """Only formats that leave types open set one."""
-        return Precedent()
+        return TrainingSchema()
 
     @property
     def unread(self) -> Sequence[str]:

@@ -18,7 +18,7 @@ from raytrainer._data.formats.readings import Cells, decide
 from raytrainer._data.formats.text import Text, TextFile, fault, shown
 from raytrainer._data.listing import Entry
 from raytrainer._data.options import Options
-from raytrainer._data.precedent import Precedent
+from raytrainer._data.training_schema import TrainingSchema
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class CsvFile(TextFile):
     last: Record | None
     swallowing: int
     """The first line whose quotes may have swallowed rows, or 0."""
-    decided: Precedent = field(default_factory=Precedent)
+    decided: TrainingSchema = field(default_factory=TrainingSchema)
     readings: Mapping[str, Reading] = field(default_factory=dict)
 
     @classmethod
@@ -57,22 +57,24 @@ class CsvFile(TextFile):
         return cls(entry, pa.schema([]), (rows,), size, None, text, layout, tallies, last, swallowing)
 
     @classmethod
-    def settle(cls, files: Sequence[Self], options: Options, precedent: Precedent) -> Sequence[Self]:
+    def settle(
+        cls, files: Sequence[Self], options: Options, training_schema: TrainingSchema
+    ) -> Sequence[Self]:
         _warn_of_guesses(files)
         columns = defaultdict[str, list[Cells]](list)
         for file in files:
             for name, tally in file.tallies.items():
                 columns[name].append(Cells(name, file.entry, file.layout, tally))
-        readings, precedent = decide(columns, options, precedent)
+        readings, training_schema = decide(columns, options, training_schema)
         settled = []
         for file in files:
             own = {name: readings[file.entry, name] for name in file.tallies}
             schema = pa.schema({name: reading.kind for name, reading in own.items()})
-            settled.append(replace(file, schema=schema, readings=own, decided=precedent))
+            settled.append(replace(file, schema=schema, readings=own, decided=training_schema))
         return settled
 
     @property
-    def precedent(self) -> Precedent:
+    def training_schema(self) -> TrainingSchema:
         return self.decided
 
     @property

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from raytrainer._core.errors import DataError
 from raytrainer._data.formats.base import TABLE_BYTES
 from raytrainer._data.formats.limits import MAX_DEPTH
 from raytrainer._data.formats.text import (
@@ -17,7 +18,6 @@ from raytrainer._data.formats.text import (
     too_long,
 )
 from raytrainer._data.listing import Entry
-from raytrainer._errors import DataError
 
 Row = tuple[int, str]
 """Its first line's number, and its JSON text."""

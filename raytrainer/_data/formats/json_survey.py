@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json
 
+from raytrainer._core.errors import DataError
 from raytrainer._data.extension_types import JSON
 from raytrainer._data.formats.json_rows import Row, parse_row, too_deep
 from raytrainer._data.formats.json_schema import TooDeepError, TooWideError, Values, check_depth
@@ -15,7 +16,6 @@ from raytrainer._data.formats.limits import MAX_COLUMNS
 from raytrainer._data.formats.text import fault, shown
 from raytrainer._data.listing import Entry
 from raytrainer._data.options import Options
-from raytrainer._errors import DataError
 
 _MAX_GAPS_PER_CHARACTER, _ALWAYS_ALLOWED_GAPS = 32, 1 << 25
 

@@ -17,7 +17,7 @@ from raytrainer._data.formats.json_survey import Missing, Survey, check_keys, re
 from raytrainer._data.formats.text import Text, TextFile, fault, shown
 from raytrainer._data.listing import Entry
 from raytrainer._data.options import Options
-from raytrainer._data.precedent import Precedent
+from raytrainer._data.training_schema import TrainingSchema
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,9 @@ class JsonLinesFile(TextFile):
         return cls(entry, pa.schema([]), (found.rows,), found.size, None, text, *known)
 
     @classmethod
-    def settle(cls, files: Sequence[Self], options: Options, precedent: Precedent) -> Sequence[Self]:
+    def settle(
+        cls, files: Sequence[Self], options: Options, training_schema: TrainingSchema
+    ) -> Sequence[Self]:
         """A key that a whole file lacks is missing in its rows."""
         columns, kinds, as_text = dict[str, Values](), dict[str, pa.DataType](), set[str]()
         for file in files:
@@ -64,7 +66,7 @@ class JsonLinesFile(TextFile):
             _warn_of_uneven_keys(files[0].entry, typed, options)
         for name, values in typed.items():
             own = values.arrow_type()
-            widens = name in precedent.floats and own in (pa.null(), pa.int64()) and not values.inexact
+            widens = name in training_schema.floats and own in (pa.null(), pa.int64()) and not values.inexact
             kinds[name] = pa.float64() if widens else own
         schema = pa.schema({name: kinds[name] for name in columns})
         keys = tuple(dict.fromkeys(key for file in files for key in file.keys))
@@ -77,15 +79,17 @@ class JsonLinesFile(TextFile):
                 seen={},
                 as_text=frozenset(as_text),
                 floats=[
-                    n for n in floats if n in precedent.floats or float in file.seen.get(n, Values()).lines
+                    n
+                    for n in floats
+                    if n in training_schema.floats or float in file.seen.get(n, Values()).lines
                 ],
             )
             for file in files
         ]
 
     @property
-    def precedent(self) -> Precedent:
-        return Precedent(floats=self.floats)
+    def training_schema(self) -> TrainingSchema:
+        return TrainingSchema(floats=self.floats)
 
     @property
     def unread(self) -> Sequence[str]:

@@ -11,12 +11,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from raytrainer._core.errors import DataError
 from raytrainer._data.formats.base import TABLE_BYTES
 from raytrainer._data.formats.cells import is_number
 from raytrainer._data.formats.limits import MAX_COLUMNS
 from raytrainer._data.formats.text import MOST_ROW_CHARACTERS, Text, fault, shown, too_long
 from raytrainer._data.options import Options
-from raytrainer._errors import DataError
 
 Record = tuple[int, list[str]]
 """Its first line's number, and its cells."""

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raytrainer._core.errors import DataError
 from raytrainer._data.columns import is_list
 from raytrainer._data.formats.base import TABLE_BYTES, check_row_size
 from raytrainer._data.listing import Entry
-from raytrainer._errors import DataError
 
 MAX_COLUMNS = 100_000
 MAX_DEPTH = 100

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
 
+from raytrainer._core.errors import DataError
 from raytrainer._data.columns import leaves
 from raytrainer._data.formats import base, limits
 from raytrainer._data.formats.base import TABLE_BYTES, DataFile, check_row_size, skipping
@@ -16,7 +17,6 @@ from raytrainer._data.formats.columnar import first_piece, register_extensions, 
 from raytrainer._data.formats.parquet_pages import oversized_value
 from raytrainer._data.listing import Entry
 from raytrainer._data.options import Options
-from raytrainer._errors import DataError
 
 _MOST_TABLE_ROWS = 4096
 _READ_BYTES = 1 << 18

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from raytrainer._core.errors import DataError
 from raytrainer._data import value_types
 from raytrainer._data.formats.cells import NO_NUMBERS, Example, Reading, Tally, is_numeric, is_text, total
 from raytrainer._data.formats.layout import Layout
 from raytrainer._data.formats.text import fault, shown
 from raytrainer._data.listing import Entry
 from raytrainer._data.options import Options
-from raytrainer._data.precedent import Precedent
-from raytrainer._errors import DataError
+from raytrainer._data.training_schema import TrainingSchema
 
 log = logging.getLogger(__name__)
 
@@ -36,25 +36,28 @@ class Cells(NamedTuple):
 
 
 def decide(
-    columns: Mapping[str, Sequence[Cells]], options: Options, precedent: Precedent
-) -> tuple[dict[tuple[Entry, str], Reading], Precedent]:
+    columns: Mapping[str, Sequence[Cells]], options: Options, training_schema: TrainingSchema
+) -> tuple[dict[tuple[Entry, str], Reading], TrainingSchema]:
     """A reading for each column of each file, and the precedent that they set."""
-    texts = [*precedent.texts, *(name for name, kind in precedent.types.items() if kind == value_types.TEXT)]
+    texts = [
+        *training_schema.texts,
+        *(name for name, kind in training_schema.types.items() if kind == value_types.TEXT),
+    ]
     stated = (
         dict.fromkeys(texts, pa.string())
-        | dict.fromkeys(precedent.floats, pa.float64())
+        | dict.fromkeys(training_schema.floats, pa.float64())
         | dict(options.types)
     )
     # Where training had numbers, a few other cells among numbers are mistakes, and don't make the column text.
-    numbers = [name for name, kind in precedent.types.items() if value_types.is_number(kind)]
+    numbers = [name for name, kind in training_schema.types.items() if value_types.is_number(kind)]
     expected = {name: pa.float64() for name in numbers if _are_mostly_numbers(columns.get(name, ()))} | stated
     expected = dict.fromkeys(_columns_with_a_stray_row(columns, expected), pa.float64()) | expected
     numeric = {name: parts for name, parts in columns.items() if _holds_numbers(parts, expected.get(name))}
     every = [cells for parts in numeric.values() for cells in parts]
-    marks = _decimal_marks(every, options.decimal, precedent.decimal_commas)
+    marks = _decimal_marks(every, options.decimal, training_schema.decimal_commas)
     # "NA" may be Namibia. It is a gap in text only if the data writes its missing numbers so.
     counted = [cells.tally for parts in numeric.values() for cells in parts if cells.tally.numbers]
-    gaps = {*precedent.gaps, *(gap for tally in counted for gap in tally.gaps)}
+    gaps = {*training_schema.gaps, *(gap for tally in counted for gap in tally.gaps)}
     readings, kinds = {}, {}
     for name, parts in columns.items():
         kinds[name] = stated.get(name) or (
@@ -63,7 +66,7 @@ def decide(
         for cells in parts:
             missing = cells.tally.gaps
             if options.missing is None and is_text(kinds[name]):
-                missing = set() if name in options.types or name in precedent.stated else missing & gaps
+                missing = set() if name in options.types or name in training_schema.stated else missing & gaps
             readings[cells.entry, name] = Reading(
                 kinds[name], tuple(missing), marks.get((cells.entry, name), ".")
             )
@@ -72,7 +75,9 @@ def decide(
         name for name in kinds if kinds[name] == pa.float64() and any(c.tally.counts for c in columns[name])
     ]
     commas = sorted({cells.layout.delimiter for cells in every if marks[cells.entry, cells.name] == ","})
-    return readings, Precedent(texts=texts, floats=floats, gaps=sorted(gaps - {""}), decimal_commas=commas)
+    return readings, TrainingSchema(
+        texts=texts, floats=floats, gaps=sorted(gaps - {""}), decimal_commas=commas
+    )
 
 
 def _columns_with_a_stray_row(columns: Mapping[str, Sequence[Cells]], stated: Collection[str]) -> list[str]:

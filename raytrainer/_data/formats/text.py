@@ -12,11 +12,11 @@ from typing import NamedTuple, Self
 import pyarrow as pa
 import xxhash
 
+from raytrainer._core.errors import DataError
 from raytrainer._data.formats.base import TABLE_BYTES, DataFile, skipping
 from raytrainer._data.formats.limits import unpacked_chunks
 from raytrainer._data.listing import Entry
 from raytrainer._data.options import Options
-from raytrainer._errors import DataError
 
 MOST_ROW_CHARACTERS = 1 << 26
 _GUESSED = "cp1252"

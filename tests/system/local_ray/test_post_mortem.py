@@ -12,7 +12,7 @@ import ray.data
 import torch
 
 import raytrainer as rt
-from raytrainer._cluster import ray_internals
+from raytrainer._ray import internals
 from support.plain import assert_matches_plain, plain_loop
 from support.tasks import Mlp, table
 
@@ -86,14 +86,14 @@ def test_without_rays_private_calls_a_run_only_loses_features_and_says_which(fit
         def __init__(self, dataset):
             self.iter_internal_ref_bundles = dataset.iter_internal_ref_bundles
 
-    execute = ray_internals.execute
-    ray_internals._warn.cache_clear()
-    monkeypatch.setattr(ray_internals, "import_module", missing)
-    monkeypatch.setattr(ray_internals, "execute", lambda dataset: execute(Public(dataset)))
+    execute = internals.execute
+    internals._warn.cache_clear()
+    monkeypatch.setattr(internals, "import_module", missing)
+    monkeypatch.setattr(internals, "execute", lambda dataset: execute(Public(dataset)))
     result = fit(Mlp, ray.data.from_arrow(table()).map_batches(lambda rows: rows), workers=2)
     assert_matches_plain(result, Mlp, plain_loop(Mlp, table()))
-    with ray_internals.starting_privately(), ray_internals.keeping_tune_waiting() as in_a_trial:
-        assert (in_a_trial, ray_internals.number_of_this_block()) == (False, 0)
+    with internals.starting_privately(), internals.keeping_tune_waiting() as in_a_trial:
+        assert (in_a_trial, internals.number_of_this_block()) == (False, 0)
     warnings = [each for each in caplog.messages if "lacks a private call" in each]
     assert len(warnings) == len(set(warnings))
     for feature in (

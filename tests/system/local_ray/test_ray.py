@@ -15,10 +15,11 @@ import ray.train
 import torch
 
 import raytrainer as rt
-from raytrainer._cluster import catalogs, ray_internals
 from raytrainer._data import opening
 from raytrainer._data.formats.parquet import ParquetFile
-from raytrainer._driver import recovery
+from raytrainer._driver import regrouper as recovery
+from raytrainer._ray import internals
+from raytrainer._ray.data import readers
 from support.files import WRITERS
 from support.fork_server import ray_processes
 from support.plain import assert_matches_plain, assert_same_run, interrupted, plain_loop
@@ -87,7 +88,7 @@ def test_storage_that_a_node_cannot_see_is_refused_naming_the_node(fit):
 
 
 def test_a_plain_cluster_has_no_autoscaler_and_no_draining_nodes():
-    assert (ray_internals.has_managed_nodes(), ray_internals.draining_nodes()) == (False, set())
+    assert (internals.has_managed_nodes(), internals.draining_nodes()) == (False, set())
 
 
 def test_a_newer_driver_gets_the_workers_that_the_older_one_holds(fit, tmp_path, monkeypatch):
@@ -115,7 +116,7 @@ def test_files_that_do_not_fit_stream_through_a_reader_that_may_die(fit, tmp_pat
     pq.write_table(table(600), tmp_path / "rows.parquet", row_group_size=70)
     settings = {"shuffle": True, "shuffle_window": 128, "batch_size": 60, "micro_batch_size": 15, "epochs": 3}
     expected = fit(Noisy, table(600), table(600), **settings)
-    monkeypatch.setattr(catalogs.RayHost, "room", 0)
+    monkeypatch.setattr(readers.RayHost, "room", 0)
     monkeypatch.setattr(opening, "_MOST_PAGE_ROWS", 25)
     monkeypatch.setattr(ParquetFile, "tables", lambda *_: pytest.fail("the driver read rows"))
     file = tmp_path / "rows.parquet"

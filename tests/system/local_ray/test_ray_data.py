@@ -21,7 +21,8 @@ from fsspec.implementations.local import LocalFileSystem
 from pyarrow.fs import FSSpecHandler, PyFileSystem
 
 import raytrainer as rt
-from raytrainer._cluster import feeds, ray_internals
+from raytrainer._ray import internals
+from raytrainer._ray.data import feeds
 from support.batches import Recording
 from support.plain import assert_matches_plain, assert_same_run, curve, interrupted, plain_loop
 from support.processes import die_once, wait_until
@@ -145,7 +146,7 @@ def test_a_stream_starts_over_only_before_its_first_block_and_not_for_ever(monke
         yield from list(ray.data.from_arrow(table()).iter_internal_ref_bundles())[:blocks_before]
         ray.get(call_a_lost_actor.remote())
 
-    monkeypatch.setattr(ray_internals, "execute", lambda _: (bundles(), lambda _: None))
+    monkeypatch.setattr(internals, "execute", lambda _: (bundles(), lambda _: None))
     with pytest.raises(rt.DataError, match="An actor that it calls was lost"):
         list(feeds._Execution(ray.data.range(1)))
     assert len(started) == runs

@@ -1,0 +1,153 @@
+"""The public functions that start from a checkpoint: `load`, `evaluate` and `predict`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import pyarrow as pa
+
+from raytrainer._api.adapters import as_cluster, opened
+from raytrainer._api.arguments import check_make_task
+from raytrainer._checkpoint.trained import TrainedModel
+from raytrainer._core.device import borrowed_process, choose_device
+from raytrainer._core.errors import ConfigError
+from raytrainer._core.reminder import awaiting_data
+from raytrainer._core.settings import Cluster, Plan
+from raytrainer._core.task_errors import as_task_error
+from raytrainer._data.feed import IndexedFeed, check_not_empty
+from raytrainer._data.files import Listed
+from raytrainer._data.opening import LocalLauncher
+from raytrainer._data.sources import RayDataset, Source, columns_of, resolve
+from raytrainer._data.splits import for_prediction, held_to, read_like
+from raytrainer._driver.evaluation import score
+from raytrainer._driver.worker_group import LocalWorkerGroup, WorkerGroup
+from raytrainer._engine.buffers import materialize_views
+from raytrainer._engine.task import Task, check_is_task, check_predicts
+from raytrainer._engine.weights import load_weights
+from raytrainer._worker.predictor import Predictor, check_kept
+from raytrainer._worker.scorer import Scorer
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
+    from ray.train import ScalingConfig
+
+TaskT = TypeVar("TaskT", bound=Task)
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+def load(make_task: Callable[[], TaskT], checkpoint: Any) -> TaskT:
+    """The task with a checkpoint's weights, in eval mode on the CPU. It needs no cluster.
+
+    `checkpoint` is a path or URI, an MLflow `runs:/` URI, or a `ray.train.Checkpoint`.
+    """
+    check_make_task(make_task, check_is_task)
+    with opened(checkpoint) as stored:
+        saved = stored.state()
+        with as_task_error(lambda: "The task, while it was built and loaded,"):
+            task = make_task().cpu()
+            materialize_views(task)
+            load_weights(task, saved)
+            task.eval()
+    return task
+
+
+def evaluate(
+    make_task: Callable[[], Task],
+    data: Any,
+    *,
+    checkpoint: Any,
+    cluster: "Cluster | ScalingConfig" = Cluster(),
+    micro_batch_size: int | None = None,
+    precision: Precision | None = None,
+) -> dict[str, float]:
+    """Score a checkpoint on `data`, as validation would. Unset arguments come from the checkpoint."""
+    check_make_task(make_task, check_is_task)
+    cluster, trained = as_cluster(cluster), _read(checkpoint)
+    plan = trained.plan(micro_batch_size, precision)
+    source = read_like(resolve(data, "evaluation"), trained.data)
+    worker_group: WorkerGroup
+    with ExitStack() as stack:
+        if cluster.workers == 0:
+            stack.enter_context(borrowed_process(device := choose_device(cluster.device)))
+            worker_group = LocalWorkerGroup(scorer := Scorer(make_task, plan, device, trained), str(device))
+            feed = _open_here(source, "evaluation", stack, plan, cluster)
+            if isinstance(source, RayDataset):
+                stack.callback(scorer.close_loaders)
+        else:
+            import ray
+
+            from raytrainer._ray.launcher import RayLauncher
+            from raytrainer._ray.worker_spec import WorkerSpec, pickle_task
+
+            pickled, launcher = pickle_task(make_task), RayLauncher(stack, plan, cluster)
+            spec = WorkerSpec(pickled, plan, launcher.place(read_once=[source]), trained=ray.put(trained))
+            worker_group, feed = launcher.start(spec, partial(launcher.open_in_order, source, "evaluation"))
+        return score(worker_group, held_to(feed, trained.data, "evaluation").head(), cluster.max_restarts)
+
+
+def predict(
+    make_task: Callable[[], Task],
+    data: Any,
+    *,
+    checkpoint: Any,
+    cluster: "Cluster | ScalingConfig" = Cluster(),
+    micro_batch_size: int | None = None,
+    precision: Precision | None = None,
+    keep_columns: Sequence[str] = (),
+) -> "Dataset":
+    """A lazy data set of `keep_columns` and `predict_step`'s outputs, in the order of `data`.
+
+    The result lives in Ray, so a Ray that this call starts stays up. With 0 workers it is computed at once.
+    """
+    import ray.data
+
+    from raytrainer._ray import runtime
+    from raytrainer._ray.data import feeds
+    from raytrainer._ray.data.predictions import predictions
+    from raytrainer._ray.data.readers import RayHost
+    from raytrainer._ray.placement import place_predictors
+    from raytrainer._ray.worker_spec import WorkerSpec, pickle_task
+
+    check_make_task(make_task, check_predicts)
+    kept = _names(keep_columns)
+    cluster, trained = as_cluster(cluster), _read(checkpoint)
+    plan = trained.plan(micro_batch_size, precision)
+    source = read_like(resolve(data, "prediction"), trained.data)
+    trained = replace(trained, data=for_prediction(source, trained.data))
+    check_kept(kept, columns_of(source) or kept)
+    own = runtime.connect_for_good(cluster)
+    with ExitStack() as stack:
+        if cluster.workers != 0:
+            if isinstance(source, Listed):
+                source = source.survey(RayHost(stack, awaiting_data(lambda: None), None).map)
+                check_not_empty(source.rows, "prediction")
+            placement = place_predictors(cluster, runtime.capacity(own=own))
+            return predictions(
+                source, WorkerSpec(pickle_task(make_task), plan, placement, trained=ray.put(trained)), kept
+            )
+        stack.enter_context(borrowed_process(device := choose_device(cluster.device)))
+        feed = _open_here(source, "prediction", stack, plan, cluster)
+        rows = pa.concat_tables([block.load() for block in feed.blocks], promote_options="permissive")
+        return feeds.in_order(ray.data.from_arrow(Predictor(make_task, trained, plan, device, kept)(rows)))
+
+
+def _read(checkpoint: Any) -> TrainedModel:
+    with opened(checkpoint) as stored:
+        return TrainedModel.read(stored)
+
+
+def _open_here(source: Source, label: str, stack: ExitStack, plan: Plan, cluster: Cluster) -> IndexedFeed:
+    if not isinstance(source, RayDataset):
+        return LocalLauncher(stack, plan).open_in_order(source, label, lambda: None)
+    from raytrainer._ray.launcher import RayLauncher
+
+    return RayLauncher(stack, plan, cluster).open_in_order(source, label, lambda: None)
+
+
+def _names(columns: Any) -> list[str]:
+    names = [columns] if isinstance(columns, str) else columns or []
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise ConfigError(f"keep_columns is {columns!r}. Pass a list of column names.")
+    return list(dict.fromkeys(names))

@@ -1,0 +1,1 @@
+"""A job's flags, and the `raytrainer` command."""

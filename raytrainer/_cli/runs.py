@@ -1,0 +1,192 @@
+"""`raytrainer list` and `raytrainer show`."""
+
+import time
+from dataclasses import dataclass
+from typing import Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from raytrainer._checkpoint.format import Checkpoint
+from raytrainer._checkpoint.store import RunStore
+from raytrainer._core.errors import CheckpointError, ConfigError
+from raytrainer._core.settings import Run
+from raytrainer._core.storage import Location
+from raytrainer._driver.resume_source import naming_the_remedy
+from raytrainer._tracking.console import tables
+from raytrainer._tracking.console.progress_line import counted
+from raytrainer._tracking.mlflow.destination import default_storage
+from raytrainer._tracking.run_status import RunStatus
+
+_STYLES = {"running": "cyan", "finished": "green", "interrupted": "yellow", "aborted": "yellow"}
+_MOST_HISTORY_ROWS, _MOST_HISTORY_KEYS = 20, 5
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    store: RunStore
+    run_status: RunStatus | None
+    newest: Checkpoint | None
+    problem: str = ""
+
+    @classmethod
+    def read(cls, folder: Location) -> Self:
+        store = RunStore(folder)
+        try:
+            return cls(store, RunStatus.read(store), store.newest())
+        except CheckpointError as error:
+            return cls(store, None, None, str(error))
+
+    @property
+    def status(self) -> Text:
+        word = "unreadable" if self.problem else self.run_status.status if self.run_status else "unknown"
+        return Text(word, _STYLES.get(word, "red"))
+
+    @property
+    def progress(self) -> str:
+        status = self.run_status
+        if status is None:
+            return f"step {self.newest.manifest['step']:,}" if self.newest else ""
+        if status.total_steps:
+            return f"step {status.step:,}/{status.total_steps:,} ({status.step / status.total_steps:.0%})"
+        return f"step {status.step:,}, epoch {status.epoch}/{status.total_epochs}"
+
+    @property
+    def updated(self) -> str:
+        return (
+            time.strftime("%Y-%m-%d %H:%M", time.localtime(self.run_status.time)) if self.run_status else ""
+        )
+
+    def chosen_checkpoint(self) -> Location:
+        """The best, else the last."""
+        if self.newest is None:
+            raise CheckpointError(
+                self.problem or f"The run in {self.store.folder} has saved no checkpoint yet."
+            )
+        best = self.newest.manifest["kept"]["best"]
+        return self.store.locate(best) if best else self.newest.folder
+
+
+def find_run(name: str, storage: str | None) -> StoredRun | None:
+    """By its name in the storage, or by its folder."""
+    folders = [] if "/" in name else [_root(storage) / name]
+    return next((StoredRun.read(each) for each in [*folders, Location.parse(name)] if _is_run(each)), None)
+
+
+def no_such_run(name: str, storage: str | None) -> ConfigError:
+    return ConfigError(
+        f"There is no run or checkpoint {name!r}, as a folder or in {_root(storage)}. `raytrainer list` shows "
+        "the runs, and --storage names another place."
+    )
+
+
+def list_runs(storage: str | None) -> None:
+    root = _root(storage)
+    folders = [root / name for name in root.children()] if root.is_folder() else []
+    runs = [StoredRun.read(folder) for folder in folders if _is_run(folder)]
+    if not runs:
+        say(f"There are no runs in {root}. --storage names another place.")
+        return
+    table = tables.plain_table("run", "status", "progress", "updated", justify="left")
+    for run in sorted(runs, key=lambda run: run.run_status.time if run.run_status else 0, reverse=True):
+        table.add_row(Text(run.store.folder.name), run.status, run.progress, run.updated)
+    _print(table)
+
+
+def show_run(name: str, storage: str | None) -> None:
+    run = find_run(name, storage)
+    if run is None:
+        raise no_such_run(name, storage)
+    if run.problem:
+        raise CheckpointError(run.problem)
+    run_status = run.run_status
+    say(f"Run {run.store.folder.name}, in {run.store.folder}", "bold")
+    reason = f": {run_status.reason}" if run_status and run_status.reason else ""
+    _print(Text.assemble(run.status, reason, f"; {run.progress}" if run.progress else ""))
+    if run.newest is None:
+        say("It has saved no checkpoint, so it has no stored history.")
+        return
+    manifest = run.newest.manifest
+    if manifest["mlflow_run_id"]:
+        say(f"MLflow run: {manifest['mlflow_run_id']}")
+    with naming_the_remedy():
+        history = run.newest.history()
+    say(f"\nHistory, up to step {manifest['step']:,}", "bold")
+    _print(_history_table(history))
+    _print(
+        tables.closing_table(
+            history, Run(monitor=run_status.monitor, mode=run_status.mode) if run_status else Run()
+        )
+    )
+    say("Recoveries" if manifest["recoveries"] else "No recoveries\n", "bold")
+    if manifest["recoveries"]:
+        _print(_recoveries_table(run.newest))
+    say("Checkpoints", "bold")
+    for folder in run.store.names():
+        marks = {"last": run.newest.folder.name, "best": manifest["kept"]["best"]}
+        roles = [role for role, holder in marks.items() if holder == folder]
+        say(f"  {run.store.locate(folder)}  ({', '.join([*roles, _size_of(run.store.locate(folder))])})")
+
+
+def say(text: str, style: str = "") -> None:
+    _print(Text(text, style))
+
+
+def _print(content: Text | Table) -> None:
+    console = Console(highlight=False)
+    if not console.is_terminal:  # a name that is folded can't be piped on
+        console.width = 1000
+    console.print(content, soft_wrap=isinstance(content, Text))
+
+
+def _root(storage: str | None) -> Location:
+    return Location.parse(storage or default_storage())
+
+
+def _is_run(folder: Location) -> bool:
+    return folder.is_folder() and any((folder / part).is_folder() for part in ("attempts", "checkpoints"))
+
+
+def _history_table(history: pa.Table) -> Table:
+    """A row for each validation or epoch's end, thinned evenly."""
+    keys = [
+        key for key in pc.unique(history["key"]).to_pylist() if key.endswith("loss_epoch") or "valid/" in key
+    ]
+    keys = keys[:_MOST_HISTORY_KEYS] or pc.unique(history["key"]).to_pylist()[:1]
+    rows: dict[tuple[int, int], dict[str, float]] = {}
+    for point in history.filter(pc.field("key").isin(keys)).to_pylist():
+        rows.setdefault((point["step"], point["epoch"]), {})[point["key"]] = point["value"]
+    table = tables.plain_table("epoch", "step", *keys)
+    for step, epoch in sorted(list(rows)[:: -1 - len(rows) // (_MOST_HISTORY_ROWS + 1)]):
+        values = rows[step, epoch]
+        table.add_row(
+            str(epoch), f"{step:,}", *(tables.number(values[key]) if key in values else "" for key in keys)
+        )
+    return table
+
+
+def _recoveries_table(checkpoint: Checkpoint) -> Table:
+    table = tables.plain_table("cause", "step", "workers", "replayed", "lost")
+    for each in checkpoint.manifest["recoveries"]:
+        table.add_row(
+            Text(each["cause"]),
+            f"{each['step']:,}",
+            f"{each['workers_before']} -> {each['workers_after']}",
+            counted(each["steps_replayed"], "step"),
+            f"{each['seconds_lost']:.1f} s",
+        )
+    return table
+
+
+def _size_of(folder: Location) -> str:
+    try:
+        return megabytes(sum(part["bytes"] for part in Checkpoint.open(folder).manifest["parts"]))
+    except CheckpointError:
+        return "not whole"
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"

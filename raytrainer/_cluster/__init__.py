@@ -1,1 +1,0 @@
-"""Ray: the worker actors, their membership, and the Ray Data feed."""

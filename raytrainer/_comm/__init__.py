@@ -1,0 +1,1 @@
+"""Process groups, and the transports and buffers that carry tensors between workers."""

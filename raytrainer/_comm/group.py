@@ -1,0 +1,228 @@
+"""The workers of one generation, and the few ways in which they talk."""
+
+import json
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from operator import methodcaller
+from typing import Any, NamedTuple
+
+import torch
+
+from raytrainer._comm import backends
+from raytrainer._comm.nccl import Communicator
+from raytrainer._comm.shared_memory import SharedMemoryBuffer, can_share_memory
+from raytrainer._comm.unix_sockets import LARGEST_FRAME, UnixSocketMesh
+from raytrainer._comm.waiter import Waiter
+from raytrainer._core.device import is_gpu
+from raytrainer._core.errors import PeerLostError
+
+Letter = tuple[int, memoryview]
+"""Bytes, and the peer that they go to or come from."""
+_LENGTH_BYTES = 8
+_LARGEST_KEPT_FRAME, _RECENT_SHARES = 1 << 16, 8
+_MOST_DIRECT_SHARERS = 8
+_CLOSED = "the group was closed"
+
+# Read-only buffers are only ever sent.
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
+
+
+class Work(NamedTuple):
+    """A message under way."""
+
+    handle: Any
+    on_gpu: bool = False
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    host: str
+    port: int
+    generation: int
+    rank: int
+    size: int
+
+
+class Group:
+    """Messages between workers. Every member must make the same calls in the same order.
+
+    Small messages and CPU tensors travel over gloo, and CUDA tensors over NCCL. CPU workers on one machine
+    take short cuts: `UnixSocketMesh` for small messages, and a `SharedMemoryBuffer` for each step's tensors.
+    """
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
+        self._waiter, self._nccl = Waiter(), Communicator()
+        self._store: Any = None
+        self._gloo: Any = None
+        self._mesh: UnixSocketMesh | None = None
+        self._recent_frames = deque([512], maxlen=_RECENT_SHARES)
+        self._closed = False
+        self.waiting, self.arrivals = False, 0
+        self.shared_gradients: SharedMemoryBuffer | None = None
+        self.shared_weights: SharedMemoryBuffer | None = None
+        """Two, since a quick worker posts the next gradients while a slow one still reads the weights."""
+
+    def connect(self, at: Rendezvous, address: str) -> None:
+        """Apart from the constructor, so that `close` can end the wait for gloo's peers."""
+        if self.size == 1:
+            return
+        self.check_open()
+        try:
+            self._store = backends.connect_store(at.host, at.port, f"generation-{at.generation}")
+            self._gloo = self._waiter.start(
+                partial(backends.connect_gloo, self._store, self.rank, self.size, address)
+            )
+        except (OSError, RuntimeError) as error:
+            raise PeerLostError(f"could not connect to the other workers: {error}") from None
+        self.check_open()
+
+    def connect_gpus(self, device: torch.device, *, all_to_all: bool) -> None:
+        """With `all_to_all`, every pair of GPUs connects now, while there is memory for it."""
+        if self.size > 1:
+            make_backend = partial(backends.connect_nccl, self._store, self.rank, self.size, device)
+            self._nccl.connect(make_backend, device, self.share, all_to_all=all_to_all)
+
+    def share_memory(self, address: str) -> None:
+        """If all workers are on one machine."""
+        machine = address if can_share_memory() else None
+        if self.size > 1 and (mesh := UnixSocketMesh.connect(self.rank, machine, self.share)):
+            self._mesh = mesh
+            self.check_open()  # a `close` until now has missed them
+            self.shared_gradients = SharedMemoryBuffer(self.rank, mesh)
+            self.shared_weights = SharedMemoryBuffer(self.rank, mesh)
+
+    @property
+    def peers(self) -> list[int]:
+        return [rank for rank in range(self.size) if rank != self.rank]
+
+    @property
+    def has_aborted_nccl(self) -> bool:
+        return self._nccl.was_aborted
+
+    def close(self) -> None:
+        """Break the connections, from any thread. Whoever waits on them, here or elsewhere, wakes."""
+        if self._closed:
+            return
+        self._closed = True
+        if self._mesh:
+            self._mesh.close()
+        if self._gloo is not None:
+            backends.break_gloo(self._gloo, self.peers)
+        self._waiter.abandon(_CLOSED)
+        self._nccl.abort()  # last: the step that this wakes must find nobody to agree with
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise PeerLostError(_CLOSED)
+
+    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Work:
+        return Work(_guarded(self._gloo.send, [tensor], peer, tag))
+
+    def receive(self, tensor: torch.Tensor, peer: int, tag: int) -> Work:
+        return Work(_guarded(self._gloo.recv, [tensor], peer, tag))
+
+    def reduce(self, tensor: torch.Tensor, owner: int) -> Work:
+        return self._launch(methodcaller("reduce", _real(tensor), owner), tensor.device)
+
+    def broadcast(self, tensor: torch.Tensor, owner: int) -> Work:
+        return self._launch(methodcaller("broadcast", tensor.view(torch.uint8), owner), tensor.device)
+
+    def all_to_all(
+        self,
+        outgoing: Sequence[Sequence[torch.Tensor]],
+        incoming: Sequence[Sequence[int]],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> list[torch.Tensor]:
+        """Send each rank its `outgoing` tensors. Returns flat ones of `dtype`, of the lengths that each rank sends."""
+        parts = [tensor.reshape(-1).contiguous().view(torch.uint8) for each in outgoing for tensor in each]
+        outbox = torch.cat(parts) if parts else torch.empty(0, dtype=torch.uint8, device=device)
+        inbox = torch.empty(sum(map(sum, incoming)), dtype=dtype, device=device)
+        sent = [sum(tensor.nbytes for tensor in each) for each in outgoing]
+        received = [sum(lengths) * dtype.itemsize for lengths in incoming]
+        collective = methodcaller("alltoall_base", inbox.view(torch.uint8), outbox, received, sent)
+        self.wait([self._launch(collective, device)])
+        return list(inbox.split([length for lengths in incoming for length in lengths]))
+
+    def wait(self, works: Sequence[Work]) -> None:
+        with self.awaiting_peers():
+            for launch in (work.handle for work in works if work.on_gpu):
+                _guarded(self._nccl.finish, launch)
+                self.arrivals += 1
+            for _ in self._waiter.arrivals([w.handle for w in works if not w.on_gpu]):
+                self.arrivals += 1
+
+    def swap(self, outgoing: Iterable[Letter], incoming: Iterable[Letter]) -> None:
+        """Send and fill byte buffers. Those between two workers pair up in their order."""
+        works = [self.receive(_as_tensor(buffer), peer, tag=0) for peer, buffer in incoming if len(buffer)]
+        self.wait(
+            works + [self.send(_as_tensor(buffer), peer, tag=0) for peer, buffer in outgoing if len(buffer)]
+        )
+
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, in rank order. Floats arrive bit for bit."""
+        if self.size == 1:
+            return [value]
+        return [json.loads(payload) for payload in self.share_bytes(json.dumps(value).encode())]
+
+    def share_bytes(self, payload: bytes) -> list[bytes]:
+        """Every rank's bytes, in one round where they fit the frame that recent calls needed."""
+        if self.size == 1:
+            return [payload]
+        self.check_open()  # gloo may still deliver what it had buffered
+        message = len(payload).to_bytes(_LENGTH_BYTES, "little") + payload
+        frames = self._gather(message, width := max(self._recent_frames))
+        ends = [_LENGTH_BYTES + int.from_bytes(frame[:_LENGTH_BYTES], "little") for frame in frames]
+        if max(ends) > width:
+            frames = self._gather(message, max(ends))
+        self._recent_frames.append(min(max(ends) + max(ends) // 4 + 64, _LARGEST_KEPT_FRAME))
+        return [bytes(frame[_LENGTH_BYTES:end]) for frame, end in zip(frames, ends, strict=True)]
+
+    def _gather(self, message: bytes, width: int) -> list[memoryview]:
+        frames = [memoryview(bytearray(width)) for _ in range(self.size)]
+        frames[self.rank][: len(message)] = message[:width]
+        if self._mesh and width <= LARGEST_FRAME:
+            with self.awaiting_peers():
+                self._mesh.gather(frames)
+                self.arrivals += 1
+            return frames
+        rows = list(map(_as_tensor, frames))
+        if self.size > _MOST_DIRECT_SHARERS:
+            self.wait([Work(_guarded(self._gloo.allgather, [rows], [rows[self.rank].clone()]))])
+        else:
+            works = [self.receive(rows[peer], peer, tag=0) for peer in self.peers]
+            self.wait(works + [self.send(rows[self.rank], peer, tag=0) for peer in self.peers])
+        return frames
+
+    @contextmanager
+    def awaiting_peers(self) -> Iterator[None]:
+        self.waiting = self.size > 1
+        try:
+            yield
+        finally:
+            self.waiting = False
+
+    def _launch(self, collective: Callable[[Any], Any], device: torch.device) -> Work:
+        if is_gpu(device):
+            return Work(self._nccl.launch(collective, device), on_gpu=True)
+        return Work(_guarded(collective, self._gloo))
+
+
+def _as_tensor(buffer: memoryview) -> torch.Tensor:
+    return torch.frombuffer(buffer, dtype=torch.uint8)
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _guarded(call: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return call(*arguments)
+    except RuntimeError as error:
+        raise PeerLostError(str(error)) from None

@@ -1,0 +1,1 @@
+"""What every layer needs: settings, errors, seeds, storage, devices and the state codec."""

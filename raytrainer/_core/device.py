@@ -1,0 +1,70 @@
+"""A worker's device: choosing it, seeding it and measuring it."""
+
+import random
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+
+from raytrainer._core.errors import DeviceLostError, MissingDeviceError
+from raytrainer._core.numerics import Determinism
+from raytrainer._core.seeds import derive_seed, seed_generators
+
+# All other code reaches a GPU through `torch.accelerator`, so this is the one name that ties it to CUDA.
+GPU_TYPE = "cuda"
+
+
+def is_gpu(device: torch.device) -> bool:
+    """Whether the device has streams and talks over NCCL. Apple's MPS has neither."""
+    return device.type == GPU_TYPE
+
+
+def choose_device(wanted: str) -> torch.device:
+    """The device asked for, else CUDA, else MPS, else the CPU."""
+    gpus = torch.get_device_module(GPU_TYPE)
+    available = {"cuda": gpus.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    device = torch.device(next(filter(available.get, available)) if wanted == "auto" else wanted)
+    if not available[device.type] or (device.index or 0) >= max(1, gpus.device_count()):
+        raise MissingDeviceError(
+            f"Cluster.device is {wanted!r}, but torch {torch.__version__} finds no such device here. "
+            "Use device='cpu', or a machine and a torch build that have it."
+        )
+    if device.type != "cuda":
+        return device
+    try:
+        return torch.device(GPU_TYPE, gpus.current_device() if device.index is None else device.index)
+    except RuntimeError as error:  # this first call starts the driver
+        raise DeviceLostError.of(error) from None
+
+
+def reseed(device: torch.device, *place: int | str) -> None:
+    """Seed torch, NumPy and `random`."""
+    seed = derive_seed(*place)
+    seed_generators(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes: what torch has allocated on a GPU, and else the process's resident memory."""
+    if is_gpu(device):
+        return torch.accelerator.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@contextmanager
+def borrowed_process(device: torch.device) -> Iterator[None]:
+    """Lend the caller's process to a worker, and give its generators, threads and kernel choices back."""
+    with ExitStack() as stack:
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.enter_context(torch.random.fork_rng([device] if is_gpu(device) else [], device_type=GPU_TYPE))
+        stack.enter_context(torch.enable_grad())
+        if is_gpu(device):
+            stack.enter_context(torch.accelerator.device_index(device.index))
+            stack.callback(Determinism.current().adopt)
+        yield

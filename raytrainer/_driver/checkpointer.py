@@ -1,0 +1,170 @@
+"""Takes a checkpoint from the workers' copies to its commit, while training goes on."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from raytrainer import events
+from raytrainer._checkpoint import format as checkpoint_format
+from raytrainer._checkpoint.format import Checkpoint, PartRecord
+from raytrainer._checkpoint.retention import Kept
+from raytrainer._checkpoint.store import RunStore, SupersededError
+from raytrainer._core.background import in_background
+from raytrainer._core.errors import Error, WorkersLostError
+from raytrainer._core.reminder import reminding
+from raytrainer._core.storage import Location
+from raytrainer._data.order import ORDER_VERSION
+from raytrainer._driver.history import History
+from raytrainer._driver.reporter import Reporter
+from raytrainer._driver.trainer_state import SavedTrainerState, TrainerState
+from raytrainer._driver.worker_group import WorkerGroup
+from raytrainer._worker.snapshots import HeldSnapshot
+
+_CLAIM_CHECK_SECONDS = 5.0
+
+
+@dataclass
+class _Pending:
+    name: str
+    kept: Kept
+    bookmark: SavedTrainerState
+    record: dict[str, Any]
+    receipts: Callable[[], list[PartRecord] | None]
+    commit: Future[None] | None = None
+
+
+class Checkpointer:
+    """At most one checkpoint is under way at a time."""
+
+    def __init__(
+        self, store: RunStore, books: TrainerState, reporters: Sequence[Reporter], keep_last: int
+    ) -> None:
+        self.kept = Kept()
+        self.saved_step: int | None = None
+        """The step of the newest committed checkpoint."""
+        self._store, self._books, self._reporters, self._keep_last = store, books, reporters, keep_last
+        self._pending: _Pending | None = None
+        self._claim_check: Future[None] | None = None
+        self._claim_checked = time.monotonic()
+
+    @property
+    def busy(self) -> bool:
+        return self._pending is not None
+
+    def locations(self) -> list[Location]:
+        return [self._store.locate(name) for name in self.kept.names]
+
+    def adopt(self, checkpoint: Checkpoint | None) -> None:
+        """Go on from this checkpoint of the run's own, or from none."""
+        if checkpoint is None:
+            self.kept, self.saved_step = Kept(), None
+        else:
+            kept = checkpoint.manifest["kept"]
+            self.kept = Kept(tuple(kept["recent"]), kept["best"]).among(self._store.usable_names())
+            self.saved_step = checkpoint.manifest["step"]
+
+    def save(
+        self,
+        worker_group: WorkerGroup,
+        record: dict[str, Any],
+        *,
+        best: bool = False,
+        snapshot: HeldSnapshot | None = None,
+    ) -> None:
+        """The workers' present state, or a snapshot of which they hold the parts."""
+        self.settle(worker_group.watch)
+        progress = self._books.progress
+        name = self._store.next_name(progress.step)
+        again = progress.step == self.saved_step
+        kept = self.kept.add(
+            name,
+            keep_last=self._keep_last,
+            best=best,
+            replaces_latest=again,
+            skipping_since=self._books.skipping_since,
+        )
+        record = {
+            "step": progress.step,
+            "epochs": progress.epochs,
+            "position": progress.position,
+            "order_version": ORDER_VERSION,
+            "mlflow_run_id": next((each.run_id for each in self._reporters if each.run_id), None),
+            "kept": asdict(kept),
+            **record,
+        }
+        with self._discarding_on_failure(name):
+            receipts = worker_group.begin_save(self._store.locate(name), snapshot)
+        self._pending = _Pending(name, kept, self._books.mark(), record, receipts)
+
+    def poll(self) -> None:
+        """Move the save along without waiting. Raises what went wrong in the background."""
+        self._check_claim()
+        pending = self._pending
+        if pending is None:
+            return
+        self._pending = None  # it stays dropped if anything below raises
+        with self._discarding_on_failure(pending.name):
+            if pending.commit is None and (receipts := pending.receipts()) is not None:
+                pending.commit = in_background(lambda: self._commit(pending, receipts))
+            if pending.commit is None or not pending.commit.done():
+                self._pending = pending
+                return
+            pending.commit.result()
+        self.kept, self.saved_step = pending.kept, pending.bookmark.step
+        for reporter in self._reporters:
+            reporter.saved(self.locations())
+        step, history = pending.bookmark.step, History(pending.bookmark.history)
+        path, best = str(self._store.locate(pending.name)), pending.kept.best == pending.name
+        self._books.emit(
+            events.CheckpointSaved(step=step, path=path, best=best, metrics=history.validated_at(step))
+        )
+
+    def settle(self, idle: Callable[[], None]) -> None:
+        idle = reminding(
+            idle, "a checkpoint to be written", f"If that is unexpected, check {self._store.folder}."
+        )
+        self.poll()
+        while self._pending:
+            time.sleep(0.002)
+            idle()
+            self.poll()
+
+    def salvage(self, patience: float) -> bool:
+        """After a failure: finish the save if all its parts get written in time. False if none was finished."""
+        deadline, earlier = time.monotonic() + patience, self.kept
+
+        def give_up_when_late() -> None:
+            if self._pending and self._pending.commit is None and time.monotonic() >= deadline:
+                name, self._pending = self._pending.name, None
+                self._store.discard(name)
+
+        with suppress(WorkersLostError):
+            self.settle(give_up_when_late)
+        return self.kept != earlier
+
+    @contextmanager
+    def _discarding_on_failure(self, name: str) -> Iterator[None]:
+        """Half a checkpoint is of no use, and may take the room that the next one needs."""
+        try:
+            yield
+        except (Error, WorkersLostError):
+            self._store.discard(name)
+            raise
+
+    def _commit(self, pending: _Pending, receipts: list[PartRecord]) -> None:
+        self._store.check_claim()
+        folder, bookmark = self._store.locate(pending.name), pending.bookmark
+        checkpoint_format.commit(folder, receipts, pending.record, bookmark.state, bookmark.history)
+        self._store.settle(pending.kept.names)
+
+    def _check_claim(self) -> None:
+        """Between commits too, so that a superseded driver gives its workers up soon."""
+        if self._claim_check and self._claim_check.done():
+            error, self._claim_check = self._claim_check.exception(), None
+            if isinstance(error, SupersededError):
+                raise error
+        if self._claim_check is None and time.monotonic() - self._claim_checked > _CLAIM_CHECK_SECONDS:
+            self._claim_check, self._claim_checked = in_background(self._store.check_claim), time.monotonic()

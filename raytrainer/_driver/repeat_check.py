@@ -1,0 +1,57 @@
+"""Notices a lazy data set that gives other rows when it runs again."""
+
+import logging
+from collections.abc import Callable
+
+from raytrainer._core.errors import DataError
+from raytrainer._data.feed import SEED_IT, Feed
+from raytrainer._driver.trainer_state import Progress
+
+log = logging.getLogger(__name__)
+
+
+class RepeatCheck:
+    """Each snapshot and checkpoint has a digest of the rows just before its position."""
+
+    def __init__(self, feed: Feed, changes_allowed: bool) -> None:
+        self._feed, self._changes_allowed = feed, changes_allowed
+        self._noted: Progress | None = None
+
+    def note(self, progress: Progress, idle: Callable[[], None]) -> None:
+        digest = self._feed.witness(progress.position, idle)
+        progress.witness, self._noted = (
+            (progress.epochs, progress.position, digest) if digest else None,
+            progress,
+        )
+
+    def check(self, progress: Progress, idle: Callable[[], None]) -> None:
+        """It has work to do only after a resume or a rollback, which bring a `Progress` of their own."""
+        if progress is not self._noted:
+            replays = self._noted is not None and self._noted.step > progress.step
+            if progress.position:
+                self._check_the_rows_before(progress, idle)
+            elif replays and not self._feed.begins_alike(idle):
+                log.warning(
+                    "The training data gave other leading rows when it ran again, so the replay of epoch %d differs "
+                    "from the steps that were lost. %s",
+                    progress.epochs + 1,
+                    SEED_IT,
+                )
+            self._noted = progress
+
+    def _check_the_rows_before(self, progress: Progress, idle: Callable[[], None]) -> None:
+        if not progress.witness:
+            return
+        *place, digest = progress.witness
+        if place != [progress.epochs, progress.position] or self._feed.witness(progress.position, idle) in (
+            None,
+            digest,
+        ):
+            return
+        finding = (
+            f"The training data gave other rows at row {progress.position:,} when it ran again, so this epoch "
+            "would repeat some rows and miss others."
+        )
+        if not self._changes_allowed:
+            raise DataError(f"{finding} {SEED_IT} To go on anyway, set Run(allow_changes=['data']).")
+        log.warning("%s", finding)

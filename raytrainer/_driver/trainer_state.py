@@ -1,0 +1,167 @@
+"""The driver's share of the training state, which a rollback winds back along with the workers'."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+
+import pyarrow as pa
+
+from raytrainer import events
+from raytrainer._core import codec
+from raytrainer._driver.callbacks import Callbacks
+from raytrainer._driver.history import History
+from raytrainer._driver.reporter import Reporter
+from raytrainer._engine.losses import Mean
+from raytrainer._engine.step import StepReport
+
+log = logging.getLogger(__name__)
+
+Sums = dict[str, tuple[float, float]]
+"""For each metric: the weighted sum of its values, and the sum of their weights."""
+
+
+@dataclass
+class Progress:
+    """Counters count finished work: checkpoint 100 goes on with step 101."""
+
+    step: int = 0
+    epochs: int = 0
+    position: int = 0
+    """Rows of the current epoch that are done."""
+    validated_step: int = 0
+    summarized_step: int = 0
+    skipped_steps: int = 0
+    best: float | None = None
+    stop_reason: str | None = None
+    concluded: bool = False
+    witness: tuple[int, int, str] | None = None
+    """For a lazy data set: an epoch, a position, and a digest of the rows before it."""
+    since_log: Sums = field(default_factory=dict)
+    since_epoch: Sums = field(default_factory=dict)
+    gauges: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch, from 1, that the last step belongs to."""
+        return self.epochs + (self.position > 0)
+
+
+@dataclass(frozen=True)
+class SavedTrainerState:
+    step: int
+    state: bytes
+    history: pa.Table
+
+
+class TrainerState:
+    def __init__(self, callbacks: Callbacks, reporters: Sequence[Reporter]) -> None:
+        self.progress, self.history = Progress(), History()
+        self.callbacks, self._reporters = callbacks, reporters
+        self.skipping_since: int | None = None
+        """The first of the steps in a row, up to the last one, that have skipped an update."""
+        self._open_epoch: int | None = None
+        self._said: set[object] = set()
+
+    def mark(self) -> SavedTrainerState:
+        state = {
+            "progress": asdict(self.progress),
+            "callbacks": self.callbacks.state(),
+            "skipping_since": self.skipping_since,
+        }
+        return SavedTrainerState(self.progress.step, codec.dumps(state, "driver"), self.history.table())
+
+    def return_to(self, bookmark: SavedTrainerState) -> None:
+        state = codec.loads(bookmark.state)
+        progress = Progress(**state["progress"])
+        if not progress.position or progress.epoch != self._open_epoch:
+            self.close_epoch(complete=False)
+        self.progress, self.history = progress, History(bookmark.history)
+        self.skipping_since = state.get("skipping_since")
+        self.callbacks.load(state["callbacks"])
+
+    def emit(self, event: events.Event) -> None:
+        reason = self.callbacks.emit(event)
+        if self.progress.stop_reason is None and not self.progress.concluded:
+            self.progress.stop_reason = reason
+
+    def open_epoch(self) -> None:
+        if self._open_epoch is None:
+            self._open_epoch = self.progress.epochs + 1
+            self.emit(events.EpochStarted(step=self.progress.step, epoch=self._open_epoch))
+
+    def close_epoch(self, *, complete: bool) -> None:
+        if (epoch := self._open_epoch) is not None:
+            self._open_epoch = None
+            metrics = self.history.last_values() if self.callbacks else {}
+            self.emit(
+                events.EpochEnded(step=self.progress.step, epoch=epoch, metrics=metrics, complete=complete)
+            )
+
+    def count_step(self, report: StepReport) -> dict[str, float]:
+        """Returns the step's own values."""
+        progress = self.progress
+        progress.step += 1
+        progress.position += report.rows
+        self.skipping_since = (self.skipping_since or progress.step) if report.skips else None
+        self._pass_on(report)
+        own: Sums = {}
+        for sums in (own, progress.since_log, progress.since_epoch):
+            _add(sums, report.means)
+        gauges = {f"train/{name}": value for name, value in report.gauges.items()}
+        if report.skips:
+            progress.skipped_steps += 1
+            gauges["train/skipped_steps"] = progress.skipped_steps
+            if progress.skipped_steps.bit_count() == 1:  # the 1st, 2nd, 4th and so on
+                log.warning(
+                    "Step %d made no update: %s (%d so far).",
+                    progress.step,
+                    report.skips[0],
+                    progress.skipped_steps,
+                )
+        progress.gauges |= gauges
+        values = _means(own) | gauges
+        if self.callbacks:
+            self.emit(events.StepEnded(step=progress.step, epoch=progress.epoch, metrics=values))
+        return values
+
+    def log_steps(self) -> None:
+        """Record the means since the last time, and the last step's rates and norms."""
+        progress = self.progress
+        self.record(_means(progress.since_log) | progress.gauges)
+        progress.since_log, progress.gauges = {}, {}
+
+    def log_epoch(self, metrics: Mapping[str, float]) -> None:
+        means = {f"{key}_epoch": value for key, value in _means(self.progress.since_epoch).items()}
+        self.record(means | dict(metrics))
+        self.progress.summarized_step = self.progress.step
+
+    def turn_epoch(self) -> None:
+        progress = self.progress
+        progress.epochs, progress.position, progress.since_epoch = progress.epochs + 1, 0, {}
+
+    def record(self, values: Mapping[str, float]) -> None:
+        if points := self.history.add(self.progress.step, self.progress.epoch, values):
+            for reporter in self._reporters:
+                reporter.logged(points)
+
+    def _pass_on(self, report: StepReport) -> None:
+        """What the workers have noticed, each thing once."""
+        for warning in report.warnings:
+            if warning not in self._said:
+                self._said.add(warning)
+                log.warning("%s", warning)
+        for terms in report.summed:
+            if terms not in self._said:
+                self._said.add(terms)
+                for reporter in self._reporters:
+                    reporter.summing(terms)
+
+
+def _add(sums: Sums, means: Sequence[tuple[str, Mean]]) -> None:
+    for name, mean in means:
+        total, weight = sums.get(name, (0.0, 0.0))
+        sums[name] = (total + mean.value * mean.weight, weight + mean.weight)
+
+
+def _means(sums: Sums) -> dict[str, float]:
+    return {f"train/{name}": total / weight for name, (total, weight) in sums.items()}

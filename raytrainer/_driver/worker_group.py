@@ -1,0 +1,97 @@
+"""The workers as the driver sees them, and the crew of one that lives in the calling process."""
+
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+from raytrainer._checkpoint.format import PartRecord
+from raytrainer._comm.group import Rendezvous
+from raytrainer._core.storage import Location
+from raytrainer._data.feed import View
+from raytrainer._engine.profile import Profile
+from raytrainer._worker.snapshots import HeldSnapshot, RankInfo
+from raytrainer._worker.worker import ProgressReport, StepRange, Worker
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class WorkerGroup(Protocol):
+    """Any call may raise `WorkersLostError`, after which the crew must `form` again."""
+
+    @property
+    def least(self) -> int:
+        """The fewest workers that may train."""
+
+    @property
+    def most(self) -> int: ...
+
+    @property
+    def device(self) -> str: ...
+
+    @property
+    def ranks(self) -> list[RankInfo]:
+        """The current group, by rank."""
+
+    def await_workers(self, count: int, idle: Callable[[], None]) -> None:
+        """Wait until that many workers are ready and staying, or raise `ClusterError`."""
+
+    def form(self, total_steps: int | None, head: View) -> dict[str, Any]:
+        """Make a new group of all workers that are ready and staying. Returns the task's description."""
+
+    def wanted_change(self) -> str | None:
+        """Why the group should be formed anew, if it should: workers have arrived or must leave."""
+
+    def each(self, method: Callable[Concatenate[Worker, P], T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
+        """Call a method on every worker of the group."""
+
+    def train(self, span: StepRange, on_progress: Callable[[ProgressReport], bool]) -> Profile | None:
+        """Run the span. Where `on_progress` returns true, all workers stop soon, at one step."""
+
+    def begin_save(
+        self, folder: Location, snapshot: HeldSnapshot | None
+    ) -> Callable[[], list[PartRecord] | None]:
+        """Returns a function that gives the receipts once every part is written."""
+
+    def watch(self) -> None:
+        """Look after the workers while the driver waits for something else."""
+
+    def post_mortem(self) -> str:
+        """What is known of the workers that were lost last: what each was doing, and how it ended."""
+
+
+class LocalWorkerGroup:
+    """Trains on the caller's own thread, where breakpoints work."""
+
+    least = most = 1
+
+    def __init__(self, worker: Worker, device: str) -> None:
+        self.device, self.ranks, self._worker = device, [RankInfo("local")], worker
+
+    def await_workers(self, count: int, idle: Callable[[], None]) -> None:
+        pass
+
+    def form(self, total_steps: int | None, head: View) -> dict[str, Any]:
+        return self.each(Worker.join, Rendezvous("", 0, generation=0, rank=0, size=1), total_steps, head)[0]
+
+    def wanted_change(self) -> str | None:
+        return None
+
+    def each(self, method: Callable[Concatenate[Worker, P], T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
+        with self._worker.as_task_error():
+            return [getattr(self._worker, method.__name__)(*args, **kwargs)]
+
+    def train(self, span: StepRange, on_progress: Callable[[ProgressReport], bool]) -> Profile | None:
+        return self.each(Worker.train, span, lambda: on_progress(self._worker.progress_report()))[0]
+
+    def begin_save(
+        self, folder: Location, snapshot: HeldSnapshot | None
+    ) -> Callable[[], list[PartRecord] | None]:
+        self.each(Worker.begin_save, folder, snapshot)
+        receipts = self._worker.receipts
+        return lambda: receipts.result() if receipts.done() else None
+
+    def watch(self) -> None:
+        pass
+
+    def post_mortem(self) -> str:
+        return ""

@@ -1,0 +1,1 @@
+"""torchmetrics objects, merged exactly over workers and restarts."""

@@ -1,0 +1,1 @@
+"""The ways to split training over the workers. `base.py` says what a step needs of each."""

@@ -1,0 +1,1 @@
+"""The strategy in which every worker holds all weights: the modes "main" and "sharded"."""

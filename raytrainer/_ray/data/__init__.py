@@ -1,0 +1,1 @@
+"""Reading data and predicting on a Ray cluster."""

@@ -1,0 +1,36 @@
+"""How a worker's process ended. Ray tells only that it did, but forwards what Python prints on a fatal signal."""
+
+import re
+import time
+from collections.abc import Iterable
+
+from raytrainer._ray.workers.handle import WorkerHandle
+
+_FATAL = re.compile(r"Fatal Python error: (.+)")
+_FORWARDING_SECONDS = 2.0
+
+
+class CrashLog:
+    def __init__(self) -> None:
+        self._signals: dict[tuple[str, str], str] = {}
+
+    def read(self, address: str, pid: str, lines: Iterable[str]) -> None:
+        """Takes lines that a process has printed."""
+        for match in filter(None, map(_FATAL.match, lines)):
+            self._signals[address, pid] = match[1]
+
+    def how_it_ended(self, member: WorkerHandle) -> str:
+        if not member.died or member.place is None:
+            return ""
+        process, deadline = (
+            (member.place.address, str(member.place.pid)),
+            time.monotonic() + _FORWARDING_SECONDS,
+        )
+        while process not in self._signals and time.monotonic() < deadline:
+            time.sleep(0.05)
+        if process in self._signals:
+            return f"Its process crashed ({self._signals[process]}), and its stack is in the output above."
+        return (
+            "Its process left no crash report. So it was killed, as by the kernel when memory runs out, or it "
+            "called os._exit, or its node is gone."
+        )

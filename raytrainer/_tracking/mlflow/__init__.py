@@ -1,0 +1,1 @@
+"""Sends a run to MLflow, and fetches checkpoints back."""

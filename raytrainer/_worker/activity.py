@@ -1,0 +1,55 @@
+"""What each worker is doing. It tells the driver beforehand, since a process that dies can tell nobody."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import groupby
+
+from torch.distributed import Store
+
+from raytrainer._comm.backends import connect_store
+from raytrainer._comm.group import Rendezvous
+from raytrainer._data.feed import View
+
+_PREFIX = "activity"
+_MOST_ROWS = 256
+
+
+class ActivityReporter:
+    """Writes to the driver's rendezvous store, and waits for no answer."""
+
+    def __init__(self, doing: str) -> None:
+        self.doing = doing
+        self._store: Store | None = None
+        self._rank = 0
+
+    def connect(self, at: Rendezvous) -> None:
+        """On a connection of its own, since a wait in the group's would hold the reports up."""
+        if at.port:
+            with suppress(OSError, RuntimeError):  # the driver notices that by itself
+                self._store, self._rank = connect_store(at.host, at.port, _PREFIX), at.rank
+
+    def report(self, doing: str, view: View | None = None, micro_batches: Sequence[range] = ()) -> None:
+        self.doing = doing
+        if self._store is not None:
+            positions = range(micro_batches[0].start, micro_batches[-1].stop) if micro_batches else range(0)
+            rows = view.order.rows_at(positions[:_MOST_ROWS]).tolist() if view and positions else []
+            try:
+                self._store.set(str(self._rank), json.dumps([doing, rows, len(positions)]))
+            except RuntimeError:
+                self._store = None
+
+
+def last_activity(store: Store, rank: int) -> str | None:
+    """From the driver's end of the store: a phrase such as "in step 39, with rows 456-467"."""
+    if not store.check([key := f"{_PREFIX}/{rank}"]):
+        return None
+    doing, rows, count = json.loads(store.get(key))
+    if not rows:
+        return doing
+    runs = [
+        [row for _, row in run] for _, run in groupby(enumerate(sorted(rows)), lambda each: each[1] - each[0])
+    ]
+    listed = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+    more = f" and {count - len(rows):,} more" if count > len(rows) else ""
+    return f"{doing}, with rows {listed}{more} of the data (counted from 0)"

@@ -1,0 +1,147 @@
+"""Messages arrive whole by every route. A worker waits as long as a live peer needs, and no longer."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from raytrainer._comm import backends, buckets
+from raytrainer._comm import group as group_module
+from raytrainer._comm.group import Group, Rendezvous
+from raytrainer._core.background import in_background
+from raytrainer._core.errors import PeerLostError
+from support.plain import assert_matches_plain, assert_same_run, plain_loop
+from support.processes import wait_until
+from support.tasks import Mlp, Noisy, sgd, table
+from support.workers import LOOPBACK
+
+MESSAGES = {
+    "send": lambda group, tensor: group.receive(tensor, 0, 1) if group.rank else group.send(tensor, 1, 1),
+    "broadcast": lambda group, tensor: group.broadcast(tensor, 0),
+}
+BYTES = 1 << 28  # far more than the sockets' buffers hold
+
+
+def connect(port, rank, group=None):
+    group = group or Group(rank, 2)
+    group.connect(Rendezvous(LOOPBACK, port, 0, rank, 2), LOOPBACK)
+    return group
+
+
+def pair():
+    store = backends.serve_store(LOOPBACK)
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(connect, [store.port] * 2, range(2)))
+
+
+def test_a_slow_peer_is_waited_for_past_the_timeout_of_connecting(monkeypatch):
+    monkeypatch.setattr(backends, "CONNECT_TIMEOUT", timedelta(seconds=3))
+    quick, slow = pair()
+    waiting = in_background(lambda: quick.share("quick"))
+    with pytest.raises(TimeoutError):
+        waiting.result(4)
+    assert slow.share("slow") == waiting.result(60) == ["quick", "slow"]
+
+
+def test_closing_frees_a_worker_whose_peer_never_connects():
+    store, group = backends.serve_store(LOOPBACK), Group(0, 2)
+    keys, connecting = store.num_keys(), in_background(lambda: connect(store.port, 0, group))
+    wait_until(lambda: store.num_keys() > keys, "its address to be published")
+    group.close()
+    with pytest.raises(PeerLostError, match="the group was closed"):
+        connecting.result(30)
+
+
+def ask_and_freeze(port, kind):
+    group = connect(port, 1)
+    _work = MESSAGES[kind](group, torch.empty(BYTES, dtype=torch.uint8))
+    group.share("asked")
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def bytes_unsent():
+    sockets = [line.split() for line in Path("/proc/self/net/tcp").read_text().splitlines()[1:]]
+    return max(int(columns[4].partition(":")[0], 16) for columns in sockets)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+@pytest.mark.parametrize("kind", MESSAGES)
+def test_closing_frees_a_worker_whose_peer_died_half_way_through_a_message(kind):
+    def wait():
+        with pytest.raises(PeerLostError):
+            groups[0].wait([MESSAGES[kind](groups[0], torch.empty(BYTES, dtype=torch.uint8))])
+
+    store = backends.serve_store(LOOPBACK)
+    peer = multiprocessing.get_context("spawn").Process(target=ask_and_freeze, args=(store.port, kind))
+    peer.start()
+    try:
+        groups = [connect(store.port, 0)]
+        groups[0].share("asked")
+        os.waitid(os.P_PID, peer.pid, os.WSTOPPED)
+        waiting = in_background(wait)
+        wait_until(lambda: bytes_unsent() > 1 << 16, "the message to get stuck", 30)
+    finally:
+        peer.kill()
+        peer.join()
+    groups[0].close()
+    waiting.result(30)
+    with pytest.raises(PeerLostError):
+        groups[0].share("too late")
+    gone = weakref.ref(groups.pop())
+    in_background(gc.collect).result(30)  # gloo's destructor would wait for the message
+    assert gone() is None
+
+
+def test_a_group_keeps_no_finished_message_and_leaves_no_thread():
+    before, groups = set(threading.enumerate()), pair()
+    sent, inbox = np.arange(9, dtype=np.uint8), np.zeros(9, np.uint8)
+    sending = in_background(lambda: groups[1].swap([(0, sent.data)], []))
+    groups[0].swap([], [(1, inbox.data)])
+    sending.result(60)
+    assert inbox.tolist() == sent.tolist()
+    kept, inbox = weakref.ref(inbox), None
+    assert kept() is None
+    groups.clear()
+    assert wait_until(lambda: set(threading.enumerate()) <= before, "the groups' threads to end")
+
+
+@pytest.mark.parametrize("optimize", ["main", "sharded"])
+@pytest.mark.parametrize("workers", [3, 4])
+def test_tensors_large_enough_to_travel_alone_match_too(fit, workers, optimize):
+    task = partial(Mlp, sgd, width=50_000)
+    result = fit(task, table(24), workers=workers, optimize=optimize, clip_grad_norm=0.1)
+    assert fit.worker_group.inspect(lambda w: bool(w.engine.group.shared_weights)) == [workers == 3] * workers
+    assert_matches_plain(result, task, plain_loop(task, table(24), clip=0.1))
+
+
+@pytest.mark.parametrize("optimize", ["main", "sharded"])
+def test_the_collectives_that_nccl_and_large_groups_use_match_over_gloo(fit, pool, optimize):
+    def set_limits(peers, sharers):
+        def apply(_):
+            buckets._MOST_DIRECT_PEERS_PER_OWNER, group_module._MOST_DIRECT_SHARERS = peers, sharers
+
+        pool.ask(dict.fromkeys(range(4), apply))
+
+    usual = buckets._MOST_DIRECT_PEERS_PER_OWNER, group_module._MOST_DIRECT_SHARERS
+    expected = fit(Noisy, table(), table(20, seed=1), workers=3)
+    set_limits(0, 0)
+    try:
+        result = fit(Noisy, table(), table(20, seed=1), workers=4, optimize=optimize)
+        direct = fit.worker_group.inspect(
+            lambda w: w.engine.optimizers.exchange(w.engine.optimizers.select(None)).direct
+        )
+    finally:
+        set_limits(*usual)
+    assert direct == [False] * 4
+    assert_same_run(result, expected, Noisy)

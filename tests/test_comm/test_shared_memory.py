@@ -1,0 +1,94 @@
+"""When workers share memory, and when they must not."""
+
+import gc
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from raytrainer._comm.shared_memory import SharedMemoryBuffer, can_share_memory
+from raytrainer._comm.unix_sockets import UnixSocketMesh
+from raytrainer._core.errors import PeerLostError
+from support.tasks import Mlp, table
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+def together(work, size):
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(work, range(size)))
+
+
+def connect(addresses=("here", "here"), tamper=lambda value: value):
+    values, barrier = {}, threading.Barrier(len(addresses), timeout=60)
+
+    def join(rank):
+        def share(value):
+            values[rank] = value
+            barrier.wait()
+            shared = [values[peer] if peer == rank else tamper(values[peer]) for peer in sorted(values)]
+            barrier.wait()
+            return shared
+
+        return UnixSocketMesh.connect(rank, addresses[rank], share)
+
+    return together(join, len(addresses))
+
+
+def open_boards():
+    gc.collect()
+    return sum("memfd:raytrainer" in os.path.realpath(file) for file in os.scandir("/proc/self/fd"))
+
+
+def test_messages_of_any_type_stay_whole_while_the_board_grows_and_its_files_end_with_it(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda's Python
+    before = open_boards()
+    mesh = connect()
+    writer, reader = together(lambda rank: SharedMemoryBuffer(rank, mesh[rank]), 2)
+    for size in (3, 100_001, 5):
+        writer.rewind()
+        messages = [torch.rand(size).to(kind) for kind in (torch.bfloat16, torch.complex128, torch.float32)]
+        places = list(map(writer.write, messages))
+        assert all(
+            reader.read(0, at, sent.dtype, len(sent)).equal(sent)
+            for at, sent in zip(places, messages, strict=True)
+        )
+    assert open_boards() > before
+    del writer, reader
+    assert open_boards() == before
+
+
+def test_nobody_links_up_unless_all_can(monkeypatch):
+    def as_from_another_container(value):
+        return (value[0], f"{value[1]}?") if isinstance(value, tuple) else value
+
+    assert all(connect(["here"] * 3))
+    assert connect(["here", "here", "there"]) == [None] * 3
+    assert connect(tamper=as_from_another_container) == [None] * 2
+    assert connect(["here", None]) == connect([None, None]) == [None] * 2
+    assert can_share_memory()
+    monkeypatch.setenv("RAYTRAINER_SHARED_MEMORY", "0")
+    assert not can_share_memory()
+
+
+@pytest.mark.parametrize("closer", [0, 1])
+def test_a_waiting_worker_wakes_when_either_end_closes(closer):
+    mesh, frames = connect(), [memoryview(bytearray(8)) for _ in range(2)]
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(mesh[0].gather, frames)
+        mesh[closer].close()
+        assert isinstance(waiting.exception(60), PeerLostError)
+
+
+def test_one_long_message_does_not_pad_the_later_ones_for_good(fit):
+    def frame_after_a_long_message(worker):
+        group = worker.engine.group
+        assert group.share("x" * 50_000) == ["x" * 50_000] * 2
+        assert all(group.share(number) == [number] * 2 for number in range(10))
+        return max(group._recent_frames)
+
+    fit(Mlp, table(), workers=2, steps=1)
+    assert max(fit.worker_group.inspect(frame_after_a_long_message)) < 512

@@ -1,0 +1,31 @@
+"""A worker's process reuses the pages of the last step's gradients."""
+
+import platform
+import subprocess
+import sys
+
+import pytest
+
+SCRIPT = """
+import resource, sys, threading
+from raytrainer._worker.allocator import keep_freed_memory
+
+def steps():
+    for _ in range(10):
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        gradients = [bytearray(16 << 20) for _ in range(8)]
+        del gradients
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults)
+
+if sys.argv[1:]:
+    keep_freed_memory()
+threading.Thread(target=steps).start()
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes glibc's allocator")
+def test_memory_that_a_step_freed_costs_the_next_no_page_faults():
+    usual, tuned = (
+        int(subprocess.check_output([sys.executable, "-c", SCRIPT, *flag])) for flag in ([], ["keep"])
+    )
+    assert tuned < usual / 10
