@@ -12,6 +12,8 @@ import raytrainer as rt
 
 
 class Digits(rt.Task):
+    """A small convnet that classifies 8x8 images."""
+
     def __init__(self, lr: float) -> None:
         super().__init__()
         self.lr = lr

@@ -19,6 +19,8 @@ SOURCE = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master
 
 
 class Classifier(rt.Task):
+    """A convnet that classifies 28x28 images, and augments them while it trains."""
+
     def __init__(self, lr: float) -> None:
         super().__init__()
         self.lr = lr
@@ -52,7 +54,7 @@ class Classifier(rt.Task):
 
 
 def augment(images: torch.Tensor) -> torch.Tensor:
-    """Mirror half of them, and shift each by up to a pixel. The trainer seeds this for every micro-batch."""
+    """Mirror half of the images, and shift each by up to a pixel. The trainer seeds this randomness."""
     images = torch.where(torch.rand(len(images), 1, 1, 1) < 0.5, images.flip(3), images)
     shifts = torch.randint(3, (len(images), 2)).tolist()
     padded = zip(F.pad(images, (1, 1, 1, 1)), shifts, strict=True)
@@ -67,7 +69,7 @@ def fetch(folder: Path, name: str, source: str) -> bytes:
         print(f"Downloading {name}")
         with urllib.request.urlopen(f"{source}/{name}", timeout=60) as response:
             content = response.read()
-        plain = gzip.decompress(content)  # first, so that a broken download is never kept
+        plain = gzip.decompress(content)  # Decompress first, so that a broken download is never kept.
         folder.mkdir(parents=True, exist_ok=True)
         file.write_bytes(content)
         return plain

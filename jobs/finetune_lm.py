@@ -25,6 +25,8 @@ PADDING = -100
 
 
 class LanguageModel(rt.Task):
+    """A pretrained causal language model, trained to predict each next token."""
+
     def __init__(self, model: str, lr: float, lora_rank: int) -> None:
         super().__init__()
         self.lr = lr
@@ -44,7 +46,7 @@ class LanguageModel(rt.Task):
         return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PADDING)
 
     def loss_weight(self, batch: torch.Tensor) -> torch.Tensor:
-        return (batch[:, 1:] != PADDING).sum()  # so that every token counts alike, whatever its line's length
+        return (batch[:, 1:] != PADDING).sum()  # Every token counts equally, however long its line is.
 
     def compute_loss(self, batch: torch.Tensor) -> torch.Tensor:
         inputs, targets = batch[:, :-1], batch[:, 1:]
@@ -59,7 +61,7 @@ class LanguageModel(rt.Task):
 
 
 def tokenize(lines: list[str], tokenizer: Any, max_tokens: int) -> pa.Table:
-    """A line that is too long goes on in further rows, which overlap by one token: each is predicted once."""
+    """Tokenize the lines. A long line is split into rows that overlap by one token, so no target is lost."""
     rows = []
     for tokens in tokenizer(lines, verbose=False)["input_ids"]:
         tokens += [tokenizer.eos_token_id] if tokenizer.eos_token_id not in (None, *tokens[-1:]) else []

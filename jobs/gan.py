@@ -25,11 +25,13 @@ def mlp(inputs: int, outputs: int) -> nn.Sequential:
     )
 
 
-def beside(values: torch.Tensor, digits: torch.Tensor) -> torch.Tensor:
+def with_labels(values: torch.Tensor, digits: torch.Tensor) -> torch.Tensor:
     return torch.cat([values, F.one_hot(digits, 10).to(values)], 1)
 
 
 class Gan(rt.Task):
+    """A generator and a critic, both conditioned on the digit."""
+
     def __init__(self, lr: float, decay: float) -> None:
         super().__init__()
         self.lr, self.decay = lr, decay
@@ -37,19 +39,19 @@ class Gan(rt.Task):
         self.average = copy.deepcopy(self.generator).requires_grad_(False)
 
     def draw(self, generator: nn.Module, digits: torch.Tensor) -> torch.Tensor:
-        return generator(beside(torch.randn(len(digits), NOISE, device=digits.device), digits)).sigmoid()
+        return generator(with_labels(torch.randn(len(digits), NOISE, device=digits.device), digits)).sigmoid()
 
     def critic_loss(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         digits = batch["label"]
         fakes = self.draw(self.generator, digits).detach()
         return {
-            "real": F.softplus(-self.critic(beside(batch["image"], digits))).mean(),
-            "fake": F.softplus(self.critic(beside(fakes, digits))).mean(),
+            "real": F.softplus(-self.critic(with_labels(batch["image"], digits))).mean(),
+            "fake": F.softplus(self.critic(with_labels(fakes, digits))).mean(),
         }
 
     def generator_loss(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         digits = batch["label"]
-        return F.softplus(-self.critic(beside(self.draw(self.generator, digits), digits))).mean()
+        return F.softplus(-self.critic(with_labels(self.draw(self.generator, digits), digits))).mean()
 
     def run_step(self, step: Any) -> None:
         step.minimize(self.critic_loss, optimizers="critic", name="critic")

@@ -13,22 +13,24 @@ from torch import nn
 
 import raytrainer as rt
 
-MOST_CLASSES, MOST_CATEGORIES = 100, 10_000
+MAX_CLASSES, MAX_CATEGORIES = 100, 10_000
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """What the training rows say about each column. It travels with the task, which takes rows as they are."""
+    """How raw columns become model inputs. It is fitted on the training rows and stored with the task."""
 
     target: str
     classes: list[Any]
     numbers: dict[str, tuple[float, float]]
-    """Mean and standard deviation."""
+    """The mean and standard deviation of each numeric column."""
     categories: dict[str, dict[str, int]]
-    """From 1 up: 0 stands for a missing, rare or new value."""
+    """The code of each category, from 1 up. Code 0 stands for a missing, rare or new value."""
 
 
 class Tabular(rt.Task):
+    """An MLP over scaled numbers and embedded categories."""
+
     def __init__(self, encoding: Encoding, lr: float) -> None:
         super().__init__()
         self.encoding, self.lr = encoding, lr
@@ -44,19 +46,16 @@ class Tabular(rt.Task):
     def collate(self, columns: dict[str, np.ndarray]) -> dict[str, Any]:
         encoding = self.encoding
         batch: dict[str, Any] = {"numbers": [], "categories": []}
-        for name, (mean, spread) in encoding.numbers.items():
-            scaled = torch.tensor(
-                (as_numbers(columns[name]) - mean) / spread, dtype=torch.get_default_dtype()
-            )
-            known = (
-                scaled.isfinite()
-            )  # the model is told what is missing, so that it isn't taken for the mean
+        for name, (mean, std) in encoding.numbers.items():
+            scaled = torch.tensor((as_numbers(columns[name]) - mean) / std, dtype=torch.get_default_dtype())
+            # Flag missing values, or the model would mistake them for the mean.
+            known = scaled.isfinite()
             batch["numbers"].append(torch.stack([scaled.where(known, 0).clamp(-10, 10), ~known], 1))
         for name, codes in encoding.categories.items():
             batch["categories"].append(
                 torch.tensor([codes.get(as_category(value), 0) for value in columns[name]])
             )
-        if encoding.target in columns:  # rows to predict may lack it
+        if encoding.target in columns:  # Rows to predict may have no target.
             labels = {as_category(name): label for label, name in enumerate(encoding.classes)}
             batch["target"] = torch.tensor(
                 [labels.get(as_category(value), -1) for value in columns[encoding.target]]
@@ -78,10 +77,10 @@ class Tabular(rt.Task):
         }
 
     def predict_step(self, batch: dict[str, Any]) -> dict[str, Any]:
-        chance, best = self(batch).softmax(1).max(1)
+        probability, best = self(batch).softmax(1).max(1)
         return {
             "prediction": [self.encoding.classes[index] for index in best.tolist()],
-            "probability": chance,
+            "probability": probability,
         }
 
     def configure_optimizers(self, total_steps: int) -> Any:
@@ -98,7 +97,7 @@ class Tabular(rt.Task):
 
 
 def as_category(value: Any) -> str:
-    """The same for "01234", 1234 and 1234.0: whoever reads the rows to predict may take it for a number."""
+    """Give "01234", 1234 and 1234.0 the same name, since another reader may parse the column as numbers."""
     try:
         return repr(float(value))
     except (TypeError, ValueError):
@@ -121,14 +120,14 @@ def learn_encoding(train: pa.Table, target: str) -> Encoding:
         else:
             names, counts = np.unique(np.array(list(map(as_category, values)), object), return_counts=True)
             common = [
-                names[at] for at in np.argsort(-counts, kind="stable")[:MOST_CATEGORIES] if counts[at] > 1
+                names[at] for at in np.argsort(-counts, kind="stable")[:MAX_CATEGORIES] if counts[at] > 1
             ]
             categories[name] = {value: code for code, value in enumerate(common, start=1)}
     return Encoding(target, sorted(pc.unique(train[target]).to_pylist()), numbers, categories)
 
 
 def split(table: pa.Table, target: str, ignore: tuple[str, ...]) -> tuple[pa.Table, pa.Table]:
-    """A fifth of each class validates."""
+    """Split the rows into training and validation data, holding out a fifth of each class."""
     if unknown := [name for name in (target, *ignore) if name not in table.column_names]:
         raise rt.DataError(f"The file has no column {unknown[0]!r}, only {table.column_names}.")
     known = table.drop_columns(list(set(ignore) - {target})).filter(
@@ -137,15 +136,15 @@ def split(table: pa.Table, target: str, ignore: tuple[str, ...]) -> tuple[pa.Tab
     if len(known) < len(table):
         print(f"Leaving out {len(table) - len(known):,} rows that have no {target}.")
     classes, labels = np.unique(known[target].to_numpy(), return_inverse=True)
-    if not 2 <= len(classes) <= MOST_CLASSES or known.num_columns < 2:
+    if not 2 <= len(classes) <= MAX_CLASSES or known.num_columns < 2:
         raise rt.DataError(
             f"{target!r} has {len(classes):,} different values, beside {known.num_columns - 1} other columns. "
-            f"This job needs a target with 2 to {MOST_CLASSES} classes, and a column to predict it from."
+            f"This job needs a target with 2 to {MAX_CLASSES} classes, and a column to predict it from."
         )
-    shuffled, validates = np.random.RandomState(0).permutation(len(known)), np.zeros(len(known), bool)
+    shuffled, is_valid = np.random.RandomState(0).permutation(len(known)), np.zeros(len(known), bool)
     for label in range(len(classes)):
-        validates[shuffled[labels[shuffled] == label][1::5]] = True
-    return known.filter(~validates), known.filter(validates)
+        is_valid[shuffled[labels[shuffled] == label][1::5]] = True
+    return known.filter(~is_valid), known.filter(is_valid)
 
 
 def main(

@@ -1,4 +1,4 @@
-"""What `mlflow.pyfunc.load_model` runs. Logged models name this module, so it never moves.
+"""The code that `mlflow.pyfunc.load_model` runs. Logged models import this module by name, so don't move it.
 
 A model's data folder holds the pickled `make_task`, the weights, and their settings with a format version.
 It may also hold the types of the training data's columns.
@@ -27,7 +27,7 @@ from raytrainer._worker.predictor import Predictor
 _VERSION = 1
 _TASK, _WEIGHTS, _SETTINGS = "task.pkl", "weights.safetensors", "settings.json"
 _COLUMNS = "columns.arrow"
-_ONE_AT_A_TIME = threading.Lock()  # a server has many threads, and torch has one seed and one default dtype
+_TORCH_LOCK = threading.Lock()  # A server has many threads, but torch's seed and default dtype are global.
 
 
 def write_data(folder: Path, pickled_task: bytes, trained: TrainedModel, columns: pa.Schema | None) -> None:
@@ -41,7 +41,7 @@ def write_data(folder: Path, pickled_task: bytes, trained: TrainedModel, columns
 
 
 class _Unpickler(pickle.Unpickler):
-    """A pickle names public classes by their private modules, which may have moved since it was made."""
+    """Looks raytrainer's public classes up by name, since their private modules may have moved."""
 
     def find_class(self, module: str, name: str) -> Any:
         package = sys.modules["raytrainer"]
@@ -51,6 +51,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Model:
+    """A logged task, with the `predict` method that MLflow's pyfunc flavor calls."""
+
     def __init__(self, folder: Path) -> None:
         settings, weights = json.loads((folder / _SETTINGS).read_text()), (folder / _WEIGHTS).read_bytes()
         if settings["version"] > _VERSION:
@@ -67,11 +69,11 @@ class _Model:
             self._types = dict(zip(columns.names, columns.types, strict=True))
         self._device, self._dtype = choose_device("auto"), vars(torch)[trained.settings["dtype"]]
         self._threads = 1 if trained.settings["bitwise"] else torch.get_num_threads()
-        with self._as_trained():
+        with self._training_settings():
             self._predictor = Predictor(make_task, trained, trained.plan(), self._device)
 
     def predict(self, rows: Any, params: Any = None) -> Any:
-        """A pandas frame, or a dict of columns, to a frame of `predict_step`'s outputs."""
+        """Run `predict_step` on a pandas frame or a dict of columns, and return the outputs as a frame."""
         if self._is_columns_of_text_in_one_row(rows):
             rows = rows.iloc[0].to_dict()
         is_frame = hasattr(rows, "iloc")
@@ -85,12 +87,12 @@ class _Model:
         for index, name in enumerate(table.column_names):
             if name in self._types:
                 table = table.set_column(index, name, _cast(table.column(index), self._types[name]))
-        with self._as_trained():
+        with self._training_settings():
             outputs = self._predictor(table).to_pandas()
         return outputs.set_axis(rows.index) if is_frame else outputs
 
     def _is_columns_of_text_in_one_row(self, rows: Any) -> bool:
-        """Under a signature, MLflow makes a dict whose values are all lists of text into a single row."""
+        """Detect a dict of text columns that MLflow's signature handling has turned into a single row."""
         return (
             hasattr(rows, "iloc")
             and len(rows) == 1
@@ -99,8 +101,8 @@ class _Model:
         )
 
     @contextmanager
-    def _as_trained(self) -> Iterator[None]:
-        with _ONE_AT_A_TIME, borrowed_process(self._device):
+    def _training_settings(self) -> Iterator[None]:
+        with _TORCH_LOCK, borrowed_process(self._device):
             before = torch.get_default_dtype()
             torch.set_default_dtype(self._dtype)
             torch.set_num_threads(self._threads)
@@ -115,7 +117,7 @@ def _columns_as_table(columns: Any) -> pa.Table:
 
 
 def _frame_as_table(frame: Any) -> pa.Table:
-    """Under a signature, MLflow makes a dict into a frame, whose cells may be arrays of several dimensions."""
+    """Convert a frame to a table. A frame that MLflow made from a dict may have multidimensional cells."""
     try:
         return pa.table(frame)
     except pa.ArrowException:
@@ -123,7 +125,7 @@ def _frame_as_table(frame: Any) -> pa.Table:
 
 
 def _cast(column: pa.ChunkedArray, trained_type: pa.DataType) -> pa.ChunkedArray:
-    """The column in the type that training saw, or as it is if its values don't fit that type.
+    """Cast a column to the type that it had in training, or leave it if its values don't fit that type.
 
     Floats and times are rounded to training's precision, since MLflow widens them.
     """

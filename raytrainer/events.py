@@ -1,4 +1,4 @@
-"""What a callback is told. `step` counts finished steps, and epochs are numbered from 1."""
+"""The events that callbacks receive. `step` counts finished steps, and epochs are numbered from 1."""
 
 from collections.abc import Mapping as _Mapping
 from dataclasses import dataclass as _dataclass
@@ -19,6 +19,8 @@ __all__ = [
 
 @_dataclass(frozen=True, kw_only=True)
 class Event:
+    """The base class of all events. `step` is the number of finished steps."""
+
     step: int
 
 
@@ -40,7 +42,7 @@ class EpochStarted(Event):
 
 @_dataclass(frozen=True, kw_only=True)
 class StepEnded(Event):
-    """One step's own values. It arrives a moment late, and again if the step is replayed."""
+    """A step has finished. The event arrives slightly late, and again if the step is replayed."""
 
     epoch: int
     metrics: _Mapping[str, float]
@@ -48,13 +50,15 @@ class StepEnded(Event):
 
 @_dataclass(frozen=True, kw_only=True)
 class Validated(Event):
+    """A validation has finished."""
+
     epoch: int
     metrics: _Mapping[str, float]
 
 
 @_dataclass(frozen=True, kw_only=True)
 class EpochEnded(Event):
-    """`complete` is false where the run stops inside the epoch, or rolls back to before it."""
+    """An epoch has ended. `complete` is false if the run stopped within it, or rolled back to before it."""
 
     epoch: int
     metrics: _Mapping[str, float]
@@ -81,4 +85,6 @@ class Resized(Event):
 
 @_dataclass(frozen=True, kw_only=True)
 class RunEnded(Event):
+    """The run has ended. `reason` says why."""
+
     reason: str

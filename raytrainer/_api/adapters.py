@@ -1,4 +1,4 @@
-"""The other forms in which a cluster or a checkpoint may be given: Ray Train's, and MLflow's."""
+"""Converts Ray Train's and MLflow's ways to name a cluster or a checkpoint into ours."""
 
 import os
 import sys
@@ -21,7 +21,7 @@ _UNSUPPORTED = ("use_tpu", "topology", "label_selector", "bundle_label_selector"
 def as_cluster(cluster: Any) -> Cluster:
     if isinstance(cluster, Cluster):
         return cluster
-    if not _is_rays(cluster, "ScalingConfig"):
+    if not _is_ray_class(cluster, "ScalingConfig"):
         raise ConfigError(
             f"cluster is a {type(cluster).__name__}. Pass a raytrainer.Cluster or a ray.train.ScalingConfig."
         )
@@ -37,7 +37,7 @@ def as_cluster(cluster: Any) -> Cluster:
         )
     resources = dict(cluster.resources_per_worker or {})
     if cluster.accelerator_type:
-        resources[f"accelerator_type:{cluster.accelerator_type}"] = 0.001  # as Ray itself asks for one
+        resources[f"accelerator_type:{cluster.accelerator_type}"] = 0.001  # Ray uses this amount too.
     return Cluster(
         workers=cluster.num_workers, device="cuda" if cluster.use_gpu else "cpu", resources=resources
     )
@@ -45,9 +45,9 @@ def as_cluster(cluster: Any) -> Cluster:
 
 @contextmanager
 def opened(checkpoint: Any) -> Iterator[Checkpoint]:
-    """From a path or URI, an MLflow `runs:/` URI, or a `ray.train.Checkpoint`."""
+    """Open a checkpoint given as a path or URI, an MLflow `runs:/` URI, or a `ray.train.Checkpoint`."""
     with ExitStack() as stack, naming_the_remedy():
-        if _is_rays(checkpoint, "Checkpoint"):
+        if _is_ray_class(checkpoint, "Checkpoint"):
             folder = Location(checkpoint.filesystem, checkpoint.path, checkpoint.path)
         elif isinstance(checkpoint, Location):
             folder = checkpoint
@@ -64,7 +64,10 @@ def opened(checkpoint: Any) -> Iterator[Checkpoint]:
 
 
 def fetch_for_workers(given: str, run: Run, store: RunStore) -> Location:
-    """Workers reach the run's storage. They need not reach MLflow, or the driver's disk."""
+    """Return a location from which the workers can read the checkpoint `given`.
+
+    Workers may not reach MLflow or the driver's disk, so a checkpoint there is copied to the run's storage.
+    """
     if given.startswith(SCHEME):
         with downloaded(given, Destination.of(run)) as download:
             if run.resume_from and download.checkpoint.manifest["name"] == store.folder.name:
@@ -87,6 +90,6 @@ def in_a_ray() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
-def _is_rays(value: Any, name: str) -> bool:
-    """By name: Ray Train has two generations of each class, and importing either takes seconds."""
+def _is_ray_class(value: Any, name: str) -> bool:
+    """Compare classes by name, since Ray Train has two versions of each and importing either takes seconds."""
     return any(kind.__name__ == name and kind.__module__.startswith("ray.") for kind in type(value).__mro__)

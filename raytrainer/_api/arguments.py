@@ -1,4 +1,4 @@
-"""What `fit` can refuse at once, before it reads data or starts anything."""
+"""Checks the arguments of `fit` before it reads any data or starts any process."""
 
 import functools
 import inspect
@@ -38,7 +38,7 @@ def check_arguments(make_task: Any, valid: Any, plan: Any, run: Any, callbacks: 
 
 
 def check_make_task(make_task: Any, check_class: Callable[[type], None]) -> None:
-    """`check_class` gets the task's class, where that is known without building it."""
+    """Check that `make_task` can build a task. If its class is known without a call, run `check_class` on it."""
     if isinstance(make_task, Task) or not callable(make_task):
         raise ConfigError(
             f"make_task is a {type(make_task).__name__} object. Pass something that builds the task: its class, "
@@ -55,7 +55,7 @@ def check_make_task(make_task: Any, check_class: Callable[[type], None]) -> None
         raise ConfigError(
             f"make_task must take no arguments ({error}). Bind them with functools.partial."
         ) from None
-    except ValueError:  # it has no signature to inspect
+    except ValueError:  # Some callables have no signature to inspect.
         pass
 
 
@@ -77,7 +77,7 @@ def warn_of_idle_workers(plan: Plan, workers: int, *, resumes: bool) -> None:
 
 
 def validation_sets(valid: Any) -> dict[str, Any]:
-    """Each set by the prefix of its metrics."""
+    """Return the validation sets, keyed by the prefix of their metrics."""
     if not isinstance(valid, Mapping):
         return {} if valid is None else {"valid/": valid}
     if not all(isinstance(name, str) and name and "/" not in name for name in valid):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from raytrainer._api.adapters import as_cluster, in_a_ray
 from raytrainer._api.job import Job
-from raytrainer._api.tune import tracked_in_any_trial
+from raytrainer._api.tune import adapted_to_tune
 from raytrainer._checkpoint.store import RunStore
 from raytrainer._core.result import Result
 from raytrainer._core.settings import Cluster, Plan, Run
@@ -45,8 +45,11 @@ def fit(
     store, model = RunStore(folder), PackedTask.of(make_task) if run.log_model else None
     console = ConsoleReporter(plan, cluster, run, folder, destination.how_to_open() if destination else None)
     trackers = [Tracker(destination, store, cluster, run, model)] if destination else []
-    with console.showing(), tracked_in_any_trial(trackers) as tracking:
-        result = job.execute(store, [RunStatusReporter(store, plan, run), console, *tracking])
+    with console.showing(), adapted_to_tune(trackers) as tracking:
+        # To add a tracker, subclass `Reporter` and add it to this list.
+        reporters = [RunStatusReporter(store, plan, run), console, *tracking]
+        result = job.execute(store, reporters)
     if in_a_ray():
-        gc.collect()  # a block that a cycle still refers to keeps an autoscaler from freeing its node
+        # A data block kept alive by a reference cycle would stop an autoscaler from freeing its node.
+        gc.collect()
     return result

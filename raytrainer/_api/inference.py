@@ -38,7 +38,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 
 
 def load(make_task: Callable[[], TaskT], checkpoint: Any) -> TaskT:
-    """The task with a checkpoint's weights, in eval mode on the CPU. It needs no cluster.
+    """Return the task with a checkpoint's weights, in eval mode on the CPU. It needs no cluster.
 
     `checkpoint` is a path or URI, an MLflow `runs:/` URI, or a `ray.train.Checkpoint`.
     """
@@ -72,7 +72,7 @@ def evaluate(
         if cluster.workers == 0:
             stack.enter_context(borrowed_process(device := choose_device(cluster.device)))
             worker_group = LocalWorkerGroup(scorer := Scorer(make_task, plan, device, trained), str(device))
-            feed = _open_here(source, "evaluation", stack, plan, cluster)
+            feed = _open_in_process(source, "evaluation", stack, plan, cluster)
             if isinstance(source, RayDataset):
                 stack.callback(scorer.close_loaders)
         else:
@@ -97,7 +97,7 @@ def predict(
     precision: Precision | None = None,
     keep_columns: Sequence[str] = (),
 ) -> "Dataset":
-    """A lazy data set of `keep_columns` and `predict_step`'s outputs, in the order of `data`.
+    """Return a lazy data set of `keep_columns` and the outputs of `predict_step`, in the order of `data`.
 
     The result lives in Ray, so a Ray that this call starts stays up. With 0 workers it is computed at once.
     """
@@ -128,7 +128,7 @@ def predict(
                 source, WorkerSpec(pickle_task(make_task), plan, placement, trained=ray.put(trained)), kept
             )
         stack.enter_context(borrowed_process(device := choose_device(cluster.device)))
-        feed = _open_here(source, "prediction", stack, plan, cluster)
+        feed = _open_in_process(source, "prediction", stack, plan, cluster)
         rows = pa.concat_tables([block.load() for block in feed.blocks], promote_options="permissive")
         return feeds.in_order(ray.data.from_arrow(Predictor(make_task, trained, plan, device, kept)(rows)))
 
@@ -138,7 +138,9 @@ def _read(checkpoint: Any) -> TrainedModel:
         return TrainedModel.read(stored)
 
 
-def _open_here(source: Source, label: str, stack: ExitStack, plan: Plan, cluster: Cluster) -> IndexedFeed:
+def _open_in_process(
+    source: Source, label: str, stack: ExitStack, plan: Plan, cluster: Cluster
+) -> IndexedFeed:
     if not isinstance(source, RayDataset):
         return LocalLauncher(stack, plan).open_in_order(source, label, lambda: None)
     from raytrainer._ray.launcher import RayLauncher

@@ -1,4 +1,4 @@
-"""A run inside a Ray Tune trial, which Tune may stop at any report."""
+"""Lets a run inside a Ray Tune trial save and report before Tune stops the trial."""
 
 import sys
 import time
@@ -11,24 +11,28 @@ _CONNECT_SECONDS = 30.0
 
 
 class _AwaitTrackers(Reporter):
-    """Tune gives an experiment's last trials ten seconds to end, too few to reach MLflow for the first time."""
+    """Delays the first step until the trackers have connected.
+
+    Tune gives an experiment's last trials ten seconds to end, which is too short for a first connection to
+    MLflow.
+    """
 
     def __init__(self, trackers: Sequence[Reporter]) -> None:
         self._trackers = trackers
 
-    def started(self, opening: RunInfo) -> None:
+    def started(self, info: RunInfo) -> None:
         deadline = time.monotonic() + _CONNECT_SECONDS
         while not all(tracker.run_id for tracker in self._trackers) and time.monotonic() < deadline:
             time.sleep(0.05)
 
 
 @contextmanager
-def tracked_in_any_trial(trackers: Sequence[Reporter]) -> Iterator[list[Reporter]]:
-    """Yields the reporters to use for these trackers. Inside, a trial that is stopped gets time to save."""
+def adapted_to_tune(trackers: Sequence[Reporter]) -> Iterator[list[Reporter]]:
+    """Yield the reporters to use for `trackers`. Within this context, a stopped trial gets time to save."""
     if "ray.tune" not in sys.modules:
         yield list(trackers)
         return
-    from raytrainer._ray.internals import keeping_tune_waiting
+    from raytrainer._ray.internals import delaying_tune_shutdown
 
-    with keeping_tune_waiting() as in_a_trial:
+    with delaying_tune_shutdown() as in_a_trial:
         yield [*trackers, _AwaitTrackers(trackers)] if in_a_trial else list(trackers)

@@ -1,4 +1,4 @@
-"""`raytrainer verify` and `raytrainer export`."""
+"""The commands `raytrainer verify` and `raytrainer export`."""
 
 import uuid
 from pathlib import Path
@@ -17,18 +17,18 @@ from raytrainer._tracking.console.progress_line import counted
 
 
 def verify(target: str, storage: str | None) -> None:
-    """For a run, all the checkpoints that it has committed."""
+    """Check every byte of a checkpoint, or of all the committed checkpoints of a run."""
     run = _as_run(target, storage)
     if run is None:
         _verify_one(target)
         return
-    whole = [each for each in map(run.store.locate, run.store.names()) if (each / MANIFEST).exists()]
+    committed = [each for each in map(run.store.locate, run.store.names()) if (each / MANIFEST).exists()]
     failures, last = [], run.run_status.step if run.run_status and run.run_status.status == "finished" else 0
     if run.newest and run.newest.manifest["step"] < last:
         failures.append(
             f"The run finished at step {last:,}, and that checkpoint is gone. Restore it from a copy."
         )
-    for folder in dict.fromkeys([*whole, run.chosen_checkpoint()]):
+    for folder in dict.fromkeys([*committed, run.chosen_checkpoint()]):
         try:
             _verify_one(folder)
         except CheckpointError as error:
@@ -46,7 +46,7 @@ def export(target: str, file: Path, *, storage: str | None, only: str | None, fo
         keys = _keys_under(only, {str(key[-1]): key for key in saved.under("model")})
         values = fetch_whole(saved, list(keys.values()))
     weights = {name: values[key] for name, key in keys.items() if _fits_safetensors(values[key])}
-    _write_whole(file, pack(weights, {"format": "pt"}))
+    _write_atomically(file, pack(weights, {"format": "pt"}))
     say(
         f"Wrote {counted(len(weights), 'tensor')} of step {checkpoint.manifest['step']:,} to {file} "
         f"({megabytes(file.stat().st_size)})."
@@ -87,8 +87,8 @@ def _fits_safetensors(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not value.is_sparse and value.dtype != torch.complex128
 
 
-def _write_whole(file: Path, content: memoryview) -> None:
-    """A failure leaves neither half a file nor a hole where the old one was."""
+def _write_atomically(file: Path, content: memoryview) -> None:
+    """Write through a temporary file, so that a failure leaves any old file as it was."""
     partial = file.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)

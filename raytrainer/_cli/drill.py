@@ -1,4 +1,4 @@
-"""Tells whether a job keeps its result on machines that fail: once calmly, once under faults, bit for bit."""
+"""The command `raytrainer drill`: runs a job with and without injected faults, and compares the weights."""
 
 import json
 import logging
@@ -56,9 +56,9 @@ def drill(job_file: Path, flags: Sequence[str], *, faults: int, seed: int) -> No
         same = _compare(
             Job(make_task, train, valid, plan, _elastic(as_cluster(cluster)), run, callbacks), faults, seed
         )
-        sys.exit(0 if same else 1)  # the rest of the job would take the drill's model for a real one
+        sys.exit(0 if same else 1)  # The rest of the script would mistake the drill's model for a real one.
 
-    logging.getLogger("raytrainer").setLevel(logging.ERROR)  # the faults are no news here
+    logging.getLogger("raytrainer").setLevel(logging.ERROR)  # Warnings about injected faults are only noise.
     vars(sys.modules["raytrainer"])["fit"] = fit
     sys.argv = [str(job_file), *flags]
     sys.path.insert(0, os.path.dirname(os.path.abspath(job_file)))
@@ -67,7 +67,7 @@ def drill(job_file: Path, flags: Sequence[str], *, faults: int, seed: int) -> No
 
 
 def _elastic(cluster: Cluster) -> Cluster:
-    """At least two workers, unless there is only one accelerator to run them on."""
+    """Return the cluster to drill on. It allows at least two workers, unless there is only one accelerator."""
     asked = cluster.workers[1] if isinstance(cluster.workers, tuple) else cluster.workers or 1
     accelerators = (
         0 if cluster.device == "cpu" else torch.cuda.device_count() + torch.backends.mps.is_available()
@@ -84,20 +84,20 @@ def _elastic(cluster: Cluster) -> Cluster:
 def _compare(job: Job, faults: int, seed: int) -> bool:
     fresh_callbacks = codec.dumps(job.callbacks.state(), "callbacks")
     with runtime.connected(job.cluster):
-        calm, expected = _run(job, [], None)
-        _say(f"Calm run: {counted(calm.steps, 'step')}, weights {_checksum(expected)}")
+        baseline, expected = _run(job, [], None)
+        _say(f"Calm run: {counted(baseline.steps, 'step')}, weights {_checksum(expected)}")
         job.callbacks.load(codec.loads(fresh_callbacks))
-        narrator = _Narrator()
+        printer = _FaultPrinter()
         worker_group = partial(
-            FaultyWorkerGroup, faults=schedule(faults, calm.steps, seed), on_strike=narrator.struck
+            FaultyWorkerGroup, faults=schedule(faults, baseline.steps, seed), on_fault=printer.injected
         )
-        shaken, found = _run(job, [narrator], worker_group)
-    lost = sum(recovery.seconds_lost for recovery in shaken.recoveries)
+        faulty, found = _run(job, [printer], worker_group)
+    lost = sum(recovery.seconds_lost for recovery in faulty.recoveries)
     _say(
-        f"With {counted(narrator.faults, 'fault')}: {counted(shaken.steps, 'step')}, {lost:.1f} s lost, "
+        f"With {counted(printer.faults, 'fault')}: {counted(faulty.steps, 'step')}, {lost:.1f} s lost, "
         f"weights {_checksum(found)}"
     )
-    if not narrator.faults:
+    if not printer.faults:
         raise ConfigError("The run was too short for any fault to strike. Give it more steps.")
     if different := [name for name in expected | found if expected.get(name) != found.get(name)]:
         _say(
@@ -112,7 +112,7 @@ def _compare(job: Job, faults: int, seed: int) -> bool:
 def _run(
     job: Job, reporters: Sequence[Reporter], make_worker_group: MakeWorkerGroup | None
 ) -> tuple[Result, dict[str, str]]:
-    """The result, and a checksum of each weight. It leaves nothing in the storage."""
+    """Run the job, delete what it stored, and return its result with a checksum of each weight."""
     folder = job.folder()
     try:
         result = job.execute(store := RunStore(folder), reporters, make_worker_group)
@@ -127,18 +127,20 @@ def _checksum(weights: dict[str, str]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(weights, sort_keys=True).encode())
 
 
-class _Narrator(Reporter):
+class _FaultPrinter(Reporter):
+    """Prints one line for each regrouping, with the faults that caused it."""
+
     def __init__(self) -> None:
         self.faults = 0
-        self._unanswered: list[str] = []
+        self._pending: list[str] = []
 
-    def struck(self, fault: Fault, rank: int) -> None:
+    def injected(self, fault: Fault, rank: int) -> None:
         self.faults += 1
-        self._unanswered.append(f"{fault.kind} rank {rank}")
+        self._pending.append(f"{fault.kind} rank {rank}")
 
     def regrouped(self, recoveries: tuple[Recovery, ...]) -> None:
         last = recoveries[-1]
-        what, self._unanswered = ", ".join(self._unanswered) or "add a worker", []
+        what, self._pending = ", ".join(self._pending) or "add a worker", []
         _say(
             f"  step {last.step + last.steps_replayed:>5}  {what:<14} {last.workers_before} -> {last.workers_after} "
             f"workers  {last.steps_replayed:>3} replayed  {last.seconds_lost:4.1f} s lost"

@@ -1,4 +1,4 @@
-"""Command lines: a job's, made from its `main`, and the `raytrainer` command."""
+"""Parses command lines: the flags of a job's `main`, and the `raytrainer` command."""
 
 import argparse
 import importlib
@@ -30,12 +30,12 @@ def launch(main: Callable[..., T]) -> T:
 def main() -> None:
     arguments = vars(_parser().parse_args())
     module, function = arguments.pop("command")
-    with _errors_as_statuses():  # imported only now, so that --help doesn't wait for torch
+    with _errors_as_statuses():  # The command is imported late, so that --help doesn't wait for torch.
         getattr(importlib.import_module(f"raytrainer._cli.{module}"), function)(**arguments)
 
 
 def _parser() -> argparse.ArgumentParser:
-    # argparse, since all that follows the drill's job file belongs to the job.
+    # argparse, unlike tyro, can pass everything after the drill's job file on to the job.
     parser = argparse.ArgumentParser(prog="raytrainer")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -88,5 +88,5 @@ def _errors_as_statuses() -> Iterator[None]:
 
 
 def _public_name(error: Error) -> str:
-    """The public classes derive straight from `Error`."""
+    """Return the name of the error's public class, which is the one that derives directly from `Error`."""
     return next((kind for kind in type(error).__mro__ if Error in kind.__bases__), Error).__name__

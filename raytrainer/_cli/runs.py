@@ -1,4 +1,4 @@
-"""`raytrainer list` and `raytrainer show`."""
+"""The commands `raytrainer list` and `raytrainer show`."""
 
 import time
 from dataclasses import dataclass
@@ -22,11 +22,13 @@ from raytrainer._tracking.mlflow.destination import default_storage
 from raytrainer._tracking.run_status import RunStatus
 
 _STYLES = {"running": "cyan", "finished": "green", "interrupted": "yellow", "aborted": "yellow"}
-_MOST_HISTORY_ROWS, _MOST_HISTORY_KEYS = 20, 5
+_MAX_HISTORY_ROWS, _MAX_HISTORY_KEYS = 20, 5
 
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run as read from its folder. If it can't be read, `problem` says why."""
+
     store: RunStore
     run_status: RunStatus | None
     newest: Checkpoint | None
@@ -61,7 +63,7 @@ class StoredRun:
         )
 
     def chosen_checkpoint(self) -> Location:
-        """The best, else the last."""
+        """Return the best checkpoint, or the last one if there is no best."""
         if self.newest is None:
             raise CheckpointError(
                 self.problem or f"The run in {self.store.folder} has saved no checkpoint yet."
@@ -71,7 +73,7 @@ class StoredRun:
 
 
 def find_run(name: str, storage: str | None) -> StoredRun | None:
-    """By its name in the storage, or by its folder."""
+    """Find a run by its name in the storage, or by the path of its folder."""
     folders = [] if "/" in name else [_root(storage) / name]
     return next((StoredRun.read(each) for each in [*folders, Location.parse(name)] if _is_run(each)), None)
 
@@ -137,7 +139,7 @@ def say(text: str, style: str = "") -> None:
 
 def _print(content: Text | Table) -> None:
     console = Console(highlight=False)
-    if not console.is_terminal:  # a name that is folded can't be piped on
+    if not console.is_terminal:  # Wrapped names and paths would be useless to a pipe.
         console.width = 1000
     console.print(content, soft_wrap=isinstance(content, Text))
 
@@ -151,16 +153,16 @@ def _is_run(folder: Location) -> bool:
 
 
 def _history_table(history: pa.Table) -> Table:
-    """A row for each validation or epoch's end, thinned evenly."""
+    """Build a table with a row for each validation or epoch end. A long history is sampled evenly."""
     keys = [
         key for key in pc.unique(history["key"]).to_pylist() if key.endswith("loss_epoch") or "valid/" in key
     ]
-    keys = keys[:_MOST_HISTORY_KEYS] or pc.unique(history["key"]).to_pylist()[:1]
+    keys = keys[:_MAX_HISTORY_KEYS] or pc.unique(history["key"]).to_pylist()[:1]
     rows: dict[tuple[int, int], dict[str, float]] = {}
     for point in history.filter(pc.field("key").isin(keys)).to_pylist():
         rows.setdefault((point["step"], point["epoch"]), {})[point["key"]] = point["value"]
     table = tables.plain_table("epoch", "step", *keys)
-    for step, epoch in sorted(list(rows)[:: -1 - len(rows) // (_MOST_HISTORY_ROWS + 1)]):
+    for step, epoch in sorted(list(rows)[:: -1 - len(rows) // (_MAX_HISTORY_ROWS + 1)]):
         values = rows[step, epoch]
         table.add_row(
             str(epoch), f"{step:,}", *(tables.number(values[key]) if key in values else "" for key in keys)

@@ -16,41 +16,41 @@ import torch.distributed as dist
 
 CONNECT_TIMEOUT = timedelta(seconds=60)
 _REACH_TIMEOUT = timedelta(seconds=5)
-# A slow peer is no fault: the driver notices dead and stuck workers, and knows which one it is.
+# Collectives never time out. The driver detects dead and stuck workers, and can tell which one it is.
 NEVER = timedelta(days=30)
 _UNUSED_TAG = 2**31 - 1
-# torch's own answers to a failure all end or stall the process. A survivor must live on, and at once.
+# torch reacts to an NCCL failure by ending or stalling the process. These settings let a survivor carry on.
 _NCCL_ENVIRONMENT = {
-    # The watchdog must not abort unseen, or an aborted collective's garbage could pass for a result.
+    # If the watchdog aborted a collective silently, its garbage output could be taken for a result.
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    "TORCH_NCCL_DESYNC_DEBUG": "0",  # it would switch that handling on again
+    "TORCH_NCCL_DESYNC_DEBUG": "0",  # It would turn async error handling back on.
     "TORCH_NCCL_BLOCKING_WAIT": "0",
     # The watchdog would sleep for a minute on each failed collective, holding a lock that launches need.
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
-    # The watchdog would end the process on a device-side assert, which would then pass for a lost machine.
+    # The watchdog would end the process on a device-side assert, which would look like a lost machine.
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
-    "NCCL_COMM_BLOCKING": "0",  # it overrides the communicator's own setting
+    "NCCL_COMM_BLOCKING": "0",  # It would override the communicator's own setting.
 }
-# It ends a call that a worker has stopped waiting for, but also a launch that is held up by a slow peer.
+# This timeout ends abandoned NCCL calls. It is long because it also ends a launch that waits for a slow peer.
 _NCCL_CALL_SECONDS = 600
 
 
 def serve_store(host: str) -> dist.TCPStore:
-    """Host a rendezvous on one address. By itself the store would listen on all of them."""
+    """Start the rendezvous store on `host` only. By default it would listen on every interface."""
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
-    with _muted():
+    with _silenced_stderr():
         return dist.TCPStore(
             host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
 
 
 def connect_store(host: str, port: int, prefix: str) -> dist.Store:
-    """A plain connection comes first, since torch would go on retrying a port that is closed."""
+    """Connect to the rendezvous store. A plain socket tries first, since torch keeps retrying a closed port."""
     socket.create_connection((host, port), _REACH_TIMEOUT.total_seconds()).close()
-    with _muted():
+    with _silenced_stderr():
         store = dist.TCPStore(host, port, timeout=_REACH_TIMEOUT)
     store.set_timeout(CONNECT_TIMEOUT)
     return dist.PrefixStore(prefix, store)
@@ -70,14 +70,15 @@ def connect_gloo(store: dist.Store, rank: int, size: int, address: str) -> Any:
 
 
 def break_gloo(backend: Any, peers: list[int]) -> None:
-    """`abort()` closes nothing. A timeout does: gloo then closes all the group's connections."""
-    for peer in peers:  # a connection that is already broken raises before it can time out
+    """Close all of a gloo group's connections by forcing a timeout. gloo's `abort()` closes none."""
+    # Try every peer, since a connection that is already broken raises before it can time out.
+    for peer in peers:
         with contextlib.suppress(RuntimeError):
             backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def connect_nccl(store: dist.Store, rank: int, size: int, device: torch.device) -> Any:
-    """Returns once the communicator exists, so that `abort` finds it. It goes on connecting in the background."""
+    """Create an NCCL backend. It can be aborted as soon as this returns, while it connects in the background."""
     os.environ.update(_NCCL_ENVIRONMENT)
     os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(_NCCL_CALL_SECONDS))
     nccl: Any = dist.ProcessGroupNCCL
@@ -90,8 +91,8 @@ def connect_nccl(store: dist.Store, rank: int, size: int, device: torch.device) 
 
 
 @contextlib.contextmanager
-def _muted() -> Iterator[None]:
-    """Each connection to a store warns, from C++, where its address has no DNS name. Failures still raise."""
+def _silenced_stderr() -> Iterator[None]:
+    """Hide the warning that torch's C++ code prints for an address with no DNS name. Failures still raise."""
     stderr = os.dup(2)
     try:
         with open(os.devnull, "wb") as nowhere:

@@ -22,11 +22,13 @@ CONNECT_SECONDS = 180.0
 _POLL_SECONDS = 0.05
 _CAUSED_BY_A_PEER = "remote process exited"
 
-Share = Callable[[Any], list[Any]]
-"""Gives every rank's value without NCCL, and raises `PeerLostError` if a rank is gone."""
+AllGather = Callable[[Any], list[Any]]
+"""Gathers a value from every rank without NCCL, and raises `PeerLostError` if a rank is gone."""
 
 
 class Communicator:
+    """Runs NCCL calls in order on a background thread, so that the worker can abandon them."""
+
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "raytrainer-nccl")
         self._backend, self._aborted = Future[Any](), Future[None]()
@@ -36,15 +38,20 @@ class Communicator:
         return self._backend.done() and self._aborted.done()
 
     def connect(
-        self, make_backend: Callable[[], Any], device: torch.device, share: Share, *, all_to_all: bool
+        self,
+        make_backend: Callable[[], Any],
+        device: torch.device,
+        all_gather: AllGather,
+        *,
+        all_to_all: bool,
     ) -> None:
-        """All workers call it together, and all get the same answer.
+        """Connect to the other workers. All of them must call this, and all succeed or fail together.
 
-        NCCL's errors don't tell a dead peer from a wrong setting. So the workers keep talking through `share`
-        meanwhile, and a failure is NCCL's own only if they all answer once more after it.
+        NCCL's errors don't distinguish a dead peer from a wrong setting. So the workers stay in touch through
+        `all_gather`, and report a configuration error only if all of them still answer after the failure.
         """
-        _refuse_shared_gpus(share(_identify(device)))
-        torch.accelerator.empty_cache()  # NCCL allocates outside torch's cache
+        _refuse_shared_gpus(all_gather(_gpu_id(device)))
+        torch.accelerator.empty_cache()  # NCCL allocates outside torch's cache.
 
         def start() -> None:
             self._backend.set_result(backend := make_backend())
@@ -53,27 +60,27 @@ class Communicator:
         started, deadline = self._submit(start, device), time.monotonic() + CONNECT_SECONDS
         while True:
             wait([started], _POLL_SECONDS)
-            done, failures = zip(*share(_state_of(started, deadline, device)), strict=True)
+            done, failures = zip(*all_gather(_connection_state(started, deadline, device)), strict=True)
             if any(failures):
-                share(None)
+                all_gather(None)
                 raise _misconfigured(failures)
             if all(done):
                 return
 
     def launch(self, collective: Callable[[Any], Any], device: torch.device) -> Future[Any]:
-        """Call `collective` with torch's backend. Its kernel runs after all that the caller has queued."""
+        """Call `collective` with torch's backend. Its kernel runs after the work queued on the caller's stream."""
         return self._submit(lambda: collective(self._backend.result()), device)
 
     def finish(self, launch: Future[Any]) -> None:
-        """Wait for the launch. Only the caller's stream, and not the host, then waits for the result."""
+        """Wait until the collective is launched, then make the caller's stream (not the host) wait for it."""
         wait([launch, self._aborted], return_when=FIRST_COMPLETED)
         if self._aborted.done():
             raise PeerLostError("NCCL was aborted")
         launch.result().wait()
 
     def abort(self) -> None:
-        """From any thread. It returns at once."""
-        with suppress(InvalidStateError):  # another thread was first
+        """Abort the communicator without blocking. Any thread may call this."""
+        with suppress(InvalidStateError):  # Another thread has already aborted it.
             self._aborted.set_result(None)
             self._thread.shutdown(wait=False, cancel_futures=True)
             self._backend.add_done_callback(_abort_in_background)
@@ -81,12 +88,12 @@ class Communicator:
     def _submit(self, call: Callable[[], Any], device: torch.device) -> Future[Any]:
         stream = torch.accelerator.current_stream(device)
 
-        def on_the_callers_stream() -> Any:
+        def on_caller_stream() -> Any:
             with stream:
                 return call()
 
         try:
-            return self._thread.submit(on_the_callers_stream)
+            return self._thread.submit(on_caller_stream)
         except RuntimeError:
             raise PeerLostError("NCCL was aborted") from None
 
@@ -96,7 +103,7 @@ def _abort_in_background(backend: Future[Any]) -> None:
 
 
 def _warm_up(backend: Any, device: torch.device, all_to_all: bool) -> None:
-    """NCCL opens its connections, and allocates their buffers, in the first collective of each kind."""
+    """Run each kind of collective once, since NCCL opens connections and allocates buffers on first use."""
     values = torch.zeros(backend.size(), dtype=torch.float32, device=device)
     backend.reduce(values, 0).wait()
     backend.broadcast(values, 0).wait()
@@ -106,8 +113,10 @@ def _warm_up(backend: Any, device: torch.device, all_to_all: bool) -> None:
     torch.accelerator.current_stream(device).synchronize()
 
 
-def _state_of(started: Future[None], deadline: float, device: torch.device) -> tuple[bool, str | None]:
-    """Whether this worker has connected, and why it can't, if it can't."""
+def _connection_state(
+    started: Future[None], deadline: float, device: torch.device
+) -> tuple[bool, str | None]:
+    """Return whether this worker has connected, and the reason if it has failed to."""
     if not started.done():
         return False, f"no connection after {CONNECT_SECONDS:g} s" if time.monotonic() > deadline else None
     if (error := started.exception()) is None:
@@ -129,8 +138,8 @@ def _misconfigured(failures: tuple[str | None, ...]) -> ClusterError:
     )
 
 
-def _identify(device: torch.device) -> str:
-    """NCCL takes processes with different host ids to be on different machines."""
+def _gpu_id(device: torch.device) -> str:
+    """Identify a GPU as NCCL does, which treats different host ids as different machines."""
     uuid = torch.get_device_module(device).get_device_properties(device).uuid
     return f"{os.environ.get('NCCL_HOSTID', '')}/{uuid}"
 

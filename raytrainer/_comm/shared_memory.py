@@ -22,27 +22,30 @@ def can_share_memory() -> bool:
     if sys.platform != "linux" or os.environ.get("RAYTRAINER_SHARED_MEMORY") == "0":
         return False
     try:
-        os.close(_nameless_file())
-    except (AttributeError, OSError):  # an old libc, or a sandbox
+        os.close(_create_memfd())
+    except (AttributeError, OSError):  # An old libc or a sandbox may lack memfd_create.
         return False
     return True
 
 
-def _nameless_file() -> int:
-    """Through libc, since conda's Python lacks `os.memfd_create`."""
+def _create_memfd() -> int:
+    """Create an anonymous in-memory file. This calls libc, since conda's Python lacks `os.memfd_create`."""
     if (file := ctypes.CDLL(None, use_errno=True).memfd_create(b"raytrainer", _CLOSE_ON_EXEC)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return file
 
 
 class SharedMemoryBuffer:
-    """It knows nothing of time: a message is its readers' from when they are told of it until its writer rewinds."""
+    """Shared memory in which each worker writes to its own region and reads those of its peers.
+
+    It has no locks: the caller must not rewind it while a peer is reading.
+    """
 
     def __init__(self, rank: int, mesh: UnixSocketMesh) -> None:
-        """All workers make one together."""
+        """All workers must construct the buffer together."""
         self._rank, self._end = rank, 0
         self._files: dict[int, int] = {}
-        for writer, file in mesh.trade(_nameless_file()):
+        for writer, file in mesh.trade(_create_memfd()):
             weakref.finalize(self, os.close, file)
             self._files[writer] = file
         self._maps = {writer: torch.empty(0, dtype=torch.uint8) for writer in self._files}
@@ -51,16 +54,16 @@ class SharedMemoryBuffer:
         self._end = 0
 
     def write(self, flat: torch.Tensor) -> int:
-        """Returns where the message lies."""
+        """Append a flat tensor to this worker's region, and return its byte offset."""
         start = self._end + -self._end % _ALIGNMENT
         self._end = start + flat.nbytes
         if self._end > len(self._maps[self._rank]):
-            os.ftruncate(self._files[self._rank], 2 * self._end)  # pages cost nothing until they are touched
+            os.ftruncate(self._files[self._rank], 2 * self._end)  # Untouched pages cost no memory.
         self.read(self._rank, start, flat.dtype, len(flat)).copy_(flat)
         return start
 
     def read(self, writer: int, start: int, dtype: torch.dtype, numel: int) -> torch.Tensor:
-        """A view, not a copy."""
+        """Return a view of the tensor that `writer` wrote at the byte offset `start`."""
         end = start + numel * dtype.itemsize
         if end > len(self._maps[writer]):
             self._maps[writer] = torch.frombuffer(mmap.mmap(self._files[writer], 0), dtype=torch.uint8)

@@ -1,7 +1,8 @@
-"""Waits for gloo on a thread of its own, which the caller can walk away from.
+"""Waits for gloo on a background thread, so that the caller can abandon the wait.
 
-When a connection breaks, gloo forgets the message that was half way. Nothing wakes a wait for it, and after a
-collective the backend's destructor blocks too. So that thread does both, and stays behind with that one message.
+When a connection breaks, gloo never completes the message that was in flight. A wait for that message blocks
+forever, and after a collective so does the backend's destructor. The background thread does both, so only that
+thread and that message are leaked.
 """
 
 import contextlib
@@ -16,31 +17,33 @@ from raytrainer._core.errors import PeerLostError
 
 
 class Waiter:
+    """Owns a gloo backend on a background thread, and waits there for its operations."""
+
     def __init__(self) -> None:
         self._works, self._outcomes = SimpleQueue[Any](), SimpleQueue[Any]()
         self._failure: str | None = None
-        weakref.finalize(self, _dismiss, self._works).atexit = False
+        weakref.finalize(self, _stop_thread, self._works).atexit = False
 
     def start(self, connect: Callable[[], Any]) -> Any:
-        """Returns a proxy of the backend that `connect` makes. Its peer may die while it listens, too."""
+        """Call `connect` on the thread, where it too can be abandoned, and return a weak proxy of its backend."""
         threading.Thread(
             target=_serve, args=(connect, self._works, self._outcomes), name="raytrainer-gloo", daemon=True
         ).start()
         return self._next_outcome()
 
     def arrivals(self, works: Sequence[Any]) -> Iterator[None]:
-        """Yields once for each."""
+        """Wait for `works` in order, and yield as each one completes."""
         for work in works:
             self._works.put(work)
         for _ in works:
             yield self._next_outcome()
 
     def abandon(self, cause: str) -> None:
-        """From any thread."""
+        """Make the current or next wait raise `PeerLostError`. Any thread may call this."""
         self._outcomes.put(cause)
 
     def _next_outcome(self) -> Any:
-        """A failure is final, so that no late outcome passes for another's."""
+        """Wait for the next result. A failure is permanent, so a late result is never taken for a newer one."""
         if isinstance(outcome := self._failure or self._outcomes.get(), str):
             self._failure = outcome
             raise PeerLostError(outcome)
@@ -54,19 +57,20 @@ def _serve(connect: Callable[[], Any], works: SimpleQueue[Any], outcomes: Simple
         outcomes.put(f"could not connect to the other workers: {error}")
         return
     outcomes.put(weakref.proxy(gloo))
-    for outcome in map(_outcome, iter(works.get, None)):  # no variable keeps a finished message's memory
+    # Using `map` leaves no variable that would keep a finished message in memory.
+    for outcome in map(_outcome, iter(works.get, None)):
         outcomes.put(outcome)
 
 
 def _outcome(work: Any) -> str | None:
     try:
-        work.wait(NEVER)  # send and receive ignore the backend's default
+        work.wait(NEVER)  # Send and receive ignore the backend's default timeout.
     except Exception as error:
         return f"gloo: {error}"
     return None
 
 
-def _dismiss(works: SimpleQueue[Any]) -> None:
+def _stop_thread(works: SimpleQueue[Any]) -> None:
     with contextlib.suppress(Empty):
         while True:
             works.get_nowait()

@@ -1,4 +1,4 @@
-"""Work on a thread that never keeps the process from exiting, as an executor's would."""
+"""Runs work on a daemon thread. Unlike an executor's thread, it never keeps the process from exiting."""
 
 import threading
 from collections.abc import Callable
@@ -14,7 +14,7 @@ def in_background(work: Callable[[], T]) -> Future[T]:
     def run() -> None:
         try:
             future.set_result(work())
-        except BaseException as error:  # Ray raises SystemExit in whoever waits while it shuts down
+        except BaseException as error:  # Ray raises SystemExit in waiting threads when it shuts down.
             future.set_exception(error)
 
     threading.Thread(target=run, name="raytrainer-background", daemon=True).start()

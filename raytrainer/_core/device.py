@@ -1,4 +1,4 @@
-"""A worker's device: choosing it, seeding it and measuring it."""
+"""Chooses a worker's device, seeds it and measures its memory."""
 
 import random
 import resource
@@ -18,12 +18,12 @@ GPU_TYPE = "cuda"
 
 
 def is_gpu(device: torch.device) -> bool:
-    """Whether the device has streams and talks over NCCL. Apple's MPS has neither."""
+    """Return whether the device has streams and communicates over NCCL. Apple's MPS does neither."""
     return device.type == GPU_TYPE
 
 
 def choose_device(wanted: str) -> torch.device:
-    """The device asked for, else CUDA, else MPS, else the CPU."""
+    """Return the requested device. "auto" means CUDA if available, else MPS, else the CPU."""
     gpus = torch.get_device_module(GPU_TYPE)
     available = {"cuda": gpus.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     device = torch.device(next(filter(available.get, available)) if wanted == "auto" else wanted)
@@ -36,20 +36,20 @@ def choose_device(wanted: str) -> torch.device:
         return device
     try:
         return torch.device(GPU_TYPE, gpus.current_device() if device.index is None else device.index)
-    except RuntimeError as error:  # this first call starts the driver
+    except RuntimeError as error:  # This is the first call that initializes CUDA.
         raise DeviceLostError.of(error) from None
 
 
-def reseed(device: torch.device, *place: int | str) -> None:
-    """Seed torch, NumPy and `random`."""
-    seed = derive_seed(*place)
+def reseed(device: torch.device, *position: int | str) -> None:
+    """Seed torch, NumPy and `random` from a position in the run, such as a seed and a step."""
+    seed = derive_seed(*position)
     seed_generators(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes: what torch has allocated on a GPU, and else the process's resident memory."""
+    """Return the peak bytes that torch has allocated on a GPU, or else the process's peak resident memory."""
     if is_gpu(device):
         return torch.accelerator.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -57,7 +57,7 @@ def peak_memory(device: torch.device) -> int:
 
 @contextmanager
 def borrowed_process(device: torch.device) -> Iterator[None]:
-    """Lend the caller's process to a worker, and give its generators, threads and kernel choices back."""
+    """Let a worker run in the caller's process, then restore its RNG states, thread count and kernel settings."""
     with ExitStack() as stack:
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(random.setstate, random.getstate())

@@ -1,4 +1,4 @@
-"""Tells a GPU that has failed from a mistake in the task. torch raises one class of error for both."""
+"""Distinguishes a failed GPU from a bug in the task. torch raises the same class of error for both."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ import torch
 from raytrainer._core.device import is_gpu
 from raytrainer._core.errors import DeviceLostError, Error, PeerLostError
 
-# Any other code, such as an assert's or an illegal address's, would come again on every GPU.
+# Any other CUDA error, such as an assert or an illegal address, would recur on every GPU.
 _HARDWARE_ERRORS = {
     46: "cudaErrorDevicesUnavailable",
     100: "cudaErrorNoDevice",
@@ -25,10 +25,10 @@ _HARDWARE_ERRORS = {
 
 @contextmanager
 def diagnosing(device: torch.device, was_aborted: Callable[[], bool]) -> Iterator[None]:
-    """Replace an error by its first cause. `was_aborted` tells whether this worker has aborted NCCL.
+    """Replace an error by its root cause. `was_aborted` tells whether this worker has aborted NCCL.
 
-    An aborted collective leaves garbage behind, so whatever fails after one is no fault of the task's. If the
-    garbage has tripped an assert, only a new process can use the GPU again.
+    An aborted collective leaves garbage in its output, so a later failure is not the task's fault. If the
+    garbage has triggered a device-side assert, only a new process can use the GPU again.
     """
     try:
         yield
@@ -48,7 +48,7 @@ def diagnosing(device: torch.device, was_aborted: Callable[[], bool]) -> Iterato
 
 
 def sticky_error(device: torch.device) -> torch.AcceleratorError | None:
-    """The error that every further call on this GPU will raise, if any. It doesn't wait for the GPU.
+    """Return the error that every further call on this GPU will raise, if any, without synchronizing.
 
     cuBLAS, Triton and NCCL report such an error in words of their own, which hide its cause.
     """

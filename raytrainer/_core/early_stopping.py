@@ -1,4 +1,4 @@
-"""What a callback may answer, and the callback that comes with raytrainer."""
+"""Early stopping, and the `Stop` value with which any callback ends a run."""
 
 import math
 import re
@@ -9,10 +9,10 @@ from typing import Any, Literal
 from raytrainer._core.errors import ConfigError
 from raytrainer.events import Event, Validated
 
-_FALLS = re.compile(
+_LOWER_IS_BETTER = re.compile(
     r"loss|err(or)?(\b|_)|perplexity|(\b|_)(r?mse|mae|mape|nll|kl|ppl|wer|cer|fid)(\b|_)", re.I
 )
-_RISES = re.compile(
+_HIGHER_IS_BETTER = re.compile(
     r"acc|auroc|auc|f1|precision|recall|iou|dice|bleu|rouge|psnr|ssim|(\b|_)(r2|map)(\b|_)", re.I
 )
 
@@ -78,17 +78,17 @@ class EarlyStopping:
 
 
 def likely_mode(key: str) -> str | None:
-    """Which way a metric's name suggests is better. Good for a warning or a display, never for a result."""
-    return "min" if _FALLS.search(key) else "max" if _RISES.search(key) else None
+    """Guess "min" or "max" from a metric's name. Use this only for warnings and display."""
+    return "min" if _LOWER_IS_BETTER.search(key) else "max" if _HIGHER_IS_BETTER.search(key) else None
 
 
 def watched_by(callbacks: Iterable[Any]) -> list[tuple[str, str]]:
-    """The metric and mode of each `EarlyStopping`."""
+    """Return the metric and mode of each `EarlyStopping` among the callbacks."""
     return [(each._monitor, each._mode) for each in callbacks if isinstance(each, EarlyStopping)]
 
 
 def forget_bests(callbacks: Iterable[Any], prefixes: tuple[str, ...]) -> None:
-    """Have each `EarlyStopping` count anew whose metric has one of these prefixes."""
+    """Reset the best value and patience of each `EarlyStopping` whose metric has one of these prefixes."""
     for each in callbacks:
         if isinstance(each, EarlyStopping) and each._monitor.startswith(prefixes):
             each._best, each._stalled = None, 0

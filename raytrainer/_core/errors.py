@@ -1,4 +1,4 @@
-"""What can go wrong. A message names the cause, the place and the remedy."""
+"""The exceptions that raytrainer raises. Each message names the cause, the place and the remedy."""
 
 import traceback
 from collections.abc import Iterator
@@ -60,11 +60,11 @@ class Interrupted(SystemExit):
 
 
 class NoUpdatesError(TaskError):
-    """So many steps in a row were skipped that the run can't be getting anywhere."""
+    """Too many steps in a row were skipped, so the run is making no progress."""
 
 
 class NonFiniteUpdateError(TaskError):
-    """An update left a weight not finite. It holds the step's index, the call of `minimize`, and the weight."""
+    """An update made a weight NaN or infinite. The arguments are the step, the `minimize` call and the weight."""
 
 
 class UnsharedStorageError(ConfigError):
@@ -72,7 +72,7 @@ class UnsharedStorageError(ConfigError):
 
 
 class DamagedError(CheckpointError):
-    """Stored bytes are missing or fail their checksum, so an older checkpoint may still serve."""
+    """Stored bytes are missing or fail their checksum. An older checkpoint may still be usable."""
 
 
 class MissingDeviceError(ConfigError):
@@ -89,7 +89,7 @@ class DeviceLostError(ClusterError):
 
 
 class PeerLostError(Exception):
-    """The exchange broke off because another worker is gone. Never the first cause."""
+    """Communication failed because another worker is gone. That worker's failure is the root cause."""
 
 
 class WorkersLostError(Exception):
@@ -98,7 +98,7 @@ class WorkersLostError(Exception):
 
 @contextmanager
 def parsing(what: object) -> Iterator[None]:
-    """Whatever stored bytes make a parser raise is damage, even where their checksum holds."""
+    """Report any exception from parsing stored bytes as a `DamagedError`, even if their checksum was right."""
     try:
         yield
     except (Error, OSError, MemoryError):
@@ -111,9 +111,9 @@ def users_traceback(error: BaseException) -> str:
     """Format `error` without the frames of raytrainer that merely called the user's code."""
     report = traceback.TracebackException.from_exception(error)
     *callers, last = report.stack
-    report.stack[:] = [*(frame for frame in callers if not _is_plumbing(Path(frame.filename))), last]
+    report.stack[:] = [*(frame for frame in callers if not _is_internal(Path(frame.filename))), last]
     return "".join(report.format()).rstrip()
 
 
-def _is_plumbing(file: Path) -> bool:
+def _is_internal(file: Path) -> bool:
     return file.is_relative_to(_PACKAGE) or file.name == "contextlib.py"

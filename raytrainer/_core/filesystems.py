@@ -1,4 +1,4 @@
-"""From a URI to a filesystem: pyarrow's own where it has one, and else fsspec's."""
+"""Opens the filesystem of a URI, with pyarrow if it knows the scheme and with fsspec otherwise."""
 
 import atexit
 import re
@@ -14,12 +14,12 @@ _s3_filesystems = weakref.WeakValueDictionary[int, Any]()
 
 
 def is_uri(text: str) -> bool:
-    """Also fsspec's chains, such as dir::s3://bucket."""
+    """Return whether `text` is a URI. Chained fsspec URIs such as dir::s3://bucket count too."""
     return bool(re.match(r"(\w+::)*[A-Za-z][\w+.-]+://", text))
 
 
 def open_filesystem(uri: str) -> tuple[Any, str]:
-    """The filesystem, and the path on it."""
+    """Return the filesystem of `uri`, and the path within it."""
     if not uri.startswith("fsspec+"):
         with suppress(pa.ArrowInvalid):
             filesystem, path = pafs.FileSystem.from_uri(uri)
@@ -30,18 +30,23 @@ def open_filesystem(uri: str) -> tuple[Any, str]:
     return pafs.PyFileSystem(handler), handler.path
 
 
-@atexit.register  # after pyarrow's own hook was registered, so it runs before that
+@atexit.register  # Hooks run in reverse order, so this one runs before pyarrow's.
 def _release_web_identity() -> None:
-    """pyarrow's exit hook waits for ever while any S3 filesystem still holds a web identity, such as an EKS role.
+    """Make every live S3 filesystem anonymous, so that the process can exit.
 
-    Tracebacks and cycles keep filesystems alive, so each becomes an anonymous one in place.
+    pyarrow's exit hook hangs while an S3 filesystem holds a web identity, such as an EKS role. Tracebacks and
+    reference cycles can keep a filesystem alive, so it is reinitialized in place.
     """
     for filesystem in list(_s3_filesystems.values()):
         filesystem.__init__(anonymous=True, region=filesystem.region)
 
 
 class _Fsspec(pafs.FSSpecHandler):  # type: ignore[misc]
-    """fsspec caches listings, which would hide a newer driver, and its blocking clients serve one thread."""
+    """An fsspec filesystem that is safe across threads and never caches listings.
+
+    A cached listing would hide the files of a newer driver. fsspec's blocking clients aren't thread-safe, so
+    each thread gets its own.
+    """
 
     def __init__(self, uri: str) -> None:
         self._uri, self._per_thread = uri, threading.local()
@@ -61,7 +66,8 @@ class _Fsspec(pafs.FSSpecHandler):  # type: ignore[misc]
         return self._per_thread.fs
 
     def create_dir(self, path: str, recursive: bool) -> None:
-        self.fs.makedirs(path, exist_ok=True)  # each client's mkdir has its own error for one that exists
+        # Unlike mkdir, this accepts an existing folder on every client.
+        self.fs.makedirs(path, exist_ok=True)
 
     def _connect(self, **options: Any) -> tuple[Any, str]:
         import fsspec

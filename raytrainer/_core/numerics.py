@@ -1,4 +1,4 @@
-"""torch's process-wide settings that decide what a worker computes."""
+"""Copies the process-wide torch settings that affect results from the caller to the workers."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ _WORKSPACE_VARIABLE, _WORKSPACE = "CUBLAS_WORKSPACE_CONFIG", ":4096:8"
 
 @dataclass(frozen=True)
 class Determinism:
-    """Which kernels torch may choose."""
+    """The settings that decide which kernels torch may choose."""
 
     algorithms: bool
     warn_only: bool
@@ -42,7 +42,7 @@ class Determinism:
 
 @dataclass(frozen=True)
 class Numerics:
-    """The caller's torch settings. Workers adopt them, or they would compute something else."""
+    """The caller's dtype, precision and determinism settings, which every worker adopts."""
 
     dtype: torch.dtype
     fp32_precision: dict[str, str]
@@ -60,7 +60,7 @@ class Numerics:
 
 
 def require_deterministic_kernels(device: torch.device) -> None:
-    """From now on a GPU operation gives the same bits each time, or raises."""
+    """Make every later GPU operation either give reproducible bits or raise."""
     Determinism(algorithms=True, warn_only=False, cudnn_benchmark=False, cudnn_deterministic=True).adopt()
     # cuBLAS picks its kernels by the size of its workspace, which torch reads once in a process.
     if os.environ.get(_WORKSPACE_VARIABLE) != _WORKSPACE and torch.accelerator.max_memory_allocated(device):
@@ -73,7 +73,7 @@ def require_deterministic_kernels(device: torch.device) -> None:
 
 
 def _set_fp32_precision(wanted: dict[str, str]) -> None:
-    """torch keeps old switches beside the new ones, and `cudnn.flags()` and `max-autotune` raise if they disagree."""
+    """Set both torch's old and new precision flags. `cudnn.flags()` and `max-autotune` raise if they differ."""
     tf32, bf16 = wanted["cuda.matmul"] == "tf32", wanted["mkldnn.matmul"] == "bf16"
     torch.set_float32_matmul_precision("medium" if tf32 and bf16 else "high" if tf32 else "highest")
     torch.backends.cudnn.allow_tf32 = wanted["cudnn.conv"] == "tf32"

@@ -1,7 +1,8 @@
-"""Lets a script's own classes travel although they mention modules of a class of their own.
+"""Lets cloudpickle handle code that refers to special modules such as `torch.classes`.
 
-cloudpickle sends every submodule whose name a function uses, and can't send those like `torch.classes` or
-`torch.backends.cudnn`. So a task with an attribute named `classes` would never reach a worker.
+cloudpickle includes every submodule whose name a function uses, but fails on instances of `ModuleType`
+subclasses, such as `torch.classes` and `torch.backends.cudnn`. Without this, a task with an attribute named
+`classes` could not be sent to a worker.
 """
 
 import copyreg

@@ -1,4 +1,4 @@
-"""No wait is silent."""
+"""Logs what a long wait is waiting for."""
 
 import logging
 import time
@@ -10,7 +10,7 @@ _FIRST_SECONDS = 30.0
 
 
 def reminding(idle: Callable[[], None], awaited: str, advice: str) -> Callable[[], None]:
-    """Wrap the function that a wait keeps calling, so that it says what is awaited, ever less often."""
+    """Wrap a wait's polling callback so that it logs what is awaited, at doubling intervals."""
     began, due = time.monotonic(), _FIRST_SECONDS
 
     def idle_and_remind() -> None:

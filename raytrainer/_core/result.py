@@ -1,4 +1,4 @@
-"""What a run gives back."""
+"""The result that `fit` returns."""
 
 from dataclasses import dataclass, field
 
@@ -7,10 +7,10 @@ import pyarrow as pa
 
 @dataclass(frozen=True, kw_only=True)
 class Recovery:
-    """One regrouping of the workers, planned or not."""
+    """One change of the worker group, after a failure or a planned resize."""
 
     step: int
-    """The step that the run went on from."""
+    """The step from which training continued."""
     cause: str
     workers_before: int
     workers_after: int
@@ -21,17 +21,19 @@ class Recovery:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """The outcome of a run: why it ended, its metrics and its checkpoints."""
+
     reason: str
     """Why the run ended: "completed", a callback's reason, or the signal."""
     steps: int
     epochs: int
-    """Finished epochs."""
+    """The number of finished epochs."""
     metrics: dict[str, float]
-    """The last value of each key."""
+    """The last value of each metric."""
     history: pa.Table = field(repr=False)
     """Every recorded point, in the columns step, epoch, key and value."""
     checkpoint: str | None
     best_checkpoint: str | None
     run_id: str | None
-    """MLflow's, where the run is tracked."""
+    """The id of the MLflow run, if the run is tracked."""
     recoveries: tuple[Recovery, ...]

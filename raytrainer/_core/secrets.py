@@ -6,28 +6,29 @@ from typing import Any
 
 HIDDEN = "***"
 
-# On a name's words, joined by underscores.
+# This is matched against a name in snake_case.
 _SECRET_NAME = re.compile(
     r"pass(word|wd|phrase)|connection_string|(^|_)(secret|credentials?)(_|$)"
     r"|(^|_)(api_?key|(access|secret|private)_?key(_id)?)$"
     r"|(^|(^|_)(access|api|auth|bearer|github|hf|hub|session)_?)token$"
 )
-_POINTER_NAME = re.compile(r"_(dir|file|path)$")
-# pad_token and label_key are settings that a resume must compare, so under such names the value decides.
-_DOUBTFUL_NAME = re.compile(r"_(token|key)$")
+_PATH_NAME = re.compile(r"_(dir|file|path)$")
+# Names such as pad_token are ordinary settings, so these count as secret only if the value looks random.
+_AMBIGUOUS_NAME = re.compile(r"_(token|key)$")
 _RANDOM_VALUE = re.compile(r"(?=.*\d)[\w+/=.:-]{16,}")
-# A password may hold slashes and @, but host:21/ is none. Outside http, a lone name is a user or a container.
+# A password may contain slashes and @, but host:21/ is a port. Outside HTTP, a bare name before the @ is a user
+# or a container, and is kept.
 _LOGIN_IN_URI = re.compile(
     r"(?<=://)[^/\s:@]*:(?!\d+/)[^\s@]*@([^/\s@]*@)*|((?<=http://)|(?<=https://))[^/\s]*@"
 )
 _SECRET_IN_QUERY = re.compile(
     r"([?&][\w-]*(?:token|secret|password|key|sig|signature)=)[^&\s]+", re.IGNORECASE
 )
-_SHORTEST_SECRET = 8  # hiding a shorter one would garble ordinary words
+_MIN_SECRET_LENGTH = 8  # Hiding shorter values would garble ordinary words.
 
 
 def without_credentials(text: str) -> str:
-    """Drop them from any URI in `text`. The rest stays as it is, whatever the environment holds."""
+    """Remove credentials from the URIs in `text`. Unlike `redact`, this doesn't depend on the environment."""
     return _SECRET_IN_QUERY.sub(rf"\1{HIDDEN}", _LOGIN_IN_URI.sub("", text))
 
 
@@ -46,16 +47,16 @@ def redact_param(name: str, value: Any) -> Any:
 
 def _is_secret(name: str, value: str) -> bool:
     words = re.sub(r"\W|(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    if _POINTER_NAME.search(words):
+    if _PATH_NAME.search(words):
         return False
     last_part = re.sub(r"\W", "_", name.rpartition(".")[2]).lower()
     named = any(map(_SECRET_NAME.search, (words, last_part)))
-    return named or bool(_DOUBTFUL_NAME.search(words) and _RANDOM_VALUE.fullmatch(value))
+    return named or bool(_AMBIGUOUS_NAME.search(words) and _RANDOM_VALUE.fullmatch(value))
 
 
 def _secrets_in_environment() -> set[str]:
     return {
         value
         for name, value in os.environ.copy().items()
-        if len(value) >= _SHORTEST_SECRET and (name.endswith("_TOKEN") or _is_secret(name, value))
+        if len(value) >= _MIN_SECRET_LENGTH and (name.endswith("_TOKEN") or _is_secret(name, value))
     }

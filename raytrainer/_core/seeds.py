@@ -1,4 +1,4 @@
-"""Seeds are a function of the place in the run, never of the worker."""
+"""Derives seeds from the position in the run, so that they never depend on the worker."""
 
 import hashlib
 import random
@@ -7,15 +7,15 @@ import sys
 import numpy as np
 
 
-def derive_seed(*place: int | str) -> int:
-    """Hash a place to 32 bits: torch's CPU generator ignores any more."""
-    text = "/".join(map(str, place))
+def derive_seed(*position: int | str) -> int:
+    """Hash a position in the run to a 32-bit seed. torch's CPU generator ignores any higher bits."""
+    text = "/".join(map(str, position))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=4).digest(), "little")
 
 
 def seed_generators(seed: int) -> None:
-    """Those of the CPU. `torch.manual_seed` would also walk every other device type."""
-    if torch := sys.modules.get("torch"):  # if nothing has imported it, nothing draws on it
+    """Seed the CPU generators only. `torch.manual_seed` would also visit every other device type."""
+    if torch := sys.modules.get("torch"):  # If torch isn't imported, nothing uses its generator.
         torch.default_generator.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)

@@ -1,4 +1,4 @@
-"""What is computed (`Plan`), where (`Cluster`), and what is recorded (`Run`)."""
+"""The settings of a run: what is computed (`Plan`), where (`Cluster`), and what is recorded (`Run`)."""
 
 import difflib
 import re
@@ -36,9 +36,9 @@ class Plan:
     clip_grad_norm: float | None = None
     """Scale the gradient down to this global norm."""
     on_nonfinite: Literal["stop", "skip"] = "stop"
-    """What a NaN or infinite loss, gradient, buffer or update does: end the run, or lose its step."""
+    """Whether a NaN or infinite loss, gradient, buffer or update ends the run or skips the step."""
     bitwise: bool = False
-    """Identical bits at any worker count, at some cost in speed and memory."""
+    """Give bit-identical results at any worker count, at some cost in speed and memory."""
 
     def __post_init__(self) -> None:
         check = Checks(self)
@@ -57,18 +57,18 @@ class Plan:
 
 @dataclass(frozen=True, kw_only=True)
 class Cluster:
-    """Where the run computes. All of it is free to change between resumes."""
+    """Where the run computes. Every field may change between resumes."""
 
     workers: int | tuple[int, int] | None = None
     """A count, a minimum and a maximum, or 0 for the calling process. Unset: one per GPU, else 1."""
     optimize: Literal["main", "sharded"] = "sharded"
-    """Who holds optimizer state and updates: rank 0 alone, or each worker a share."""
+    """Where optimizer state lives and updates run: all on rank 0, or sharded over the workers."""
     device: str = "auto"
     """auto, cpu, cuda or mps. With 0 workers, also a numbered device such as cuda:1."""
     resources: Mapping[str, float] = field(default_factory=dict)
     """Ray resources for each worker, such as CPU 4. CPU also sets its thread count."""
     max_restarts: int = 3
-    """Worker failures to recover from in a row without getting any further."""
+    """Consecutive worker failures to recover from while the run makes no progress."""
     hang_timeout: float = 60.0
     """Seconds without a heartbeat after which a worker counts as lost."""
     wait_timeout: float = 600.0
@@ -79,10 +79,10 @@ class Cluster:
     def __post_init__(self) -> None:
         check = Checks(self)
         if isinstance(self.workers, tuple | list):
-            span = tuple(self.workers)
-            if len(span) != 2 or not all(map(is_whole, span)) or not 1 <= span[0] <= span[1]:
+            bounds = tuple(self.workers)
+            if len(bounds) != 2 or not all(map(is_whole, bounds)) or not 1 <= bounds[0] <= bounds[1]:
                 check.refuse("workers", "a count, or (min, max) with 1 <= min <= max")
-            check.store("workers", tuple(map(int, span)))
+            check.store("workers", tuple(map(int, bounds)))
         else:
             check.whole("workers", least=0, optional=True)
         check.choice("optimize", "main", "sharded")
@@ -106,7 +106,7 @@ class Run:
     """What is recorded. An interval is a number of steps, or text such as "2 epochs" or "10m"."""
 
     name: str | None = None
-    """The same name resumes. Unset: a new run with a generated name."""
+    """Running again under the same name resumes. Unset: a new run with a generated name."""
     storage: str | None = None
     """A folder or URI that every worker reaches. Unset: RAYTRAINER_STORAGE, else ~/.raytrainer/runs."""
     params: Mapping[str, int | float | bool | str] = field(default_factory=dict)
@@ -177,12 +177,14 @@ class Run:
 
 @dataclass(frozen=True)
 class Interval:
+    """A period measured in steps, epochs or seconds."""
+
     count: float
     unit: Literal["steps", "epochs", "seconds"]
 
     @classmethod
     def parse(cls, value: int | str) -> Self:
-        """Raises `ValueError` for what is no interval."""
+        """Parse a step count, or text such as "2 epochs" or "10m". Raise `ValueError` for anything else."""
         match = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]*)", str(value).strip().lower())
         if match and float(match[1]):
             count, unit = Fraction(match[1]), match[2]

@@ -1,4 +1,4 @@
-"""Folders on any pyarrow or fsspec filesystem. Nothing here needs a rename."""
+"""Files and folders on any pyarrow or fsspec filesystem. No operation relies on renaming."""
 
 import contextlib
 import os
@@ -25,7 +25,7 @@ _CHUNK_BYTES = 80 << 20
 
 @dataclass(frozen=True)
 class Location:
-    """A file or folder. `str()` gives a path or URI that opens it again, less any credentials."""
+    """A file or folder. `str()` gives its path or URI, without credentials."""
 
     filesystem: Any = field(compare=False)
     path: str
@@ -39,7 +39,7 @@ class Location:
             return cls(pafs.LocalFileSystem(), path, path)
         try:
             filesystem, path = open_filesystem(text)
-        except Exception as error:  # each of fsspec's clients has errors of its own
+        except Exception as error:  # Each fsspec client raises its own error types.
             raise ConfigError(
                 f"Can't open {text}: {error}. Use a local path, or a URI that pyarrow or fsspec knows."
             ) from None
@@ -59,7 +59,7 @@ class Location:
         if self.is_local:
             return Location(self.filesystem, path, path)
         base, mark, query = self.uri.partition("?")
-        part = name if self._is_fsspec else quote(name)  # fsspec doesn't unquote
+        part = name if self._is_fsspec else quote(name)  # fsspec doesn't unquote paths.
         return Location(self.filesystem, path, f"{base.rstrip('/')}/{part}{mark}{query}")
 
     @property
@@ -103,7 +103,7 @@ class Location:
         self.retrying("write", lambda: self._write_once(content))
 
     def retrying(self, verb: str, attempt: Callable[[], T]) -> T:
-        """Try again where the store fails. A file that can't be read because it is gone is damage."""
+        """Call `attempt`, and retry if the storage fails. Reading a missing file raises `DamagedError`."""
         delays = list(_RETRY_DELAYS)
         while True:
             try:
@@ -135,7 +135,7 @@ class Location:
 
     def _write_once(self, content: "bytes | memoryview | pa.Buffer | Location") -> None:
         parent = self.path.rpartition("/")[0]
-        if self.filesystem.type_name not in ("s3", "gcs"):  # object stores have no folders to make
+        if self.filesystem.type_name not in ("s3", "gcs"):  # Object stores have no folders.
             self.filesystem.create_dir(parent)
         with (
             content.open() if isinstance(content, Location) else pa.BufferReader(content) as source,
@@ -145,9 +145,9 @@ class Location:
             while chunk := source.read_buffer(_CHUNK_BYTES):
                 stream.flush()
                 stream.write(chunk)
-        if self.is_local:  # older checkpoints are deleted on the strength of this one
+        if self.is_local:  # The data must be on disk before older checkpoints are deleted.
             _sync(self.path)
-            with contextlib.suppress(OSError):  # not every filesystem can sync a folder
+            with contextlib.suppress(OSError):  # Not every filesystem can sync a folder.
                 _sync(parent)
 
 

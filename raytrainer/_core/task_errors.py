@@ -28,6 +28,7 @@ _HINTS = {
 def as_task_error(
     place: Callable[[], str], hint: Callable[[Exception], str | None] = lambda _: None
 ) -> Iterator[None]:
+    """Turn an exception into a `TaskError`. `place` says where it happened, and `hint` may suggest a remedy."""
     try:
         yield
     except (Error, PeerLostError):

@@ -1,4 +1,4 @@
-"""A submitted job's working directory. Ray gives each node a copy of its own, and deletes them all afterwards."""
+"""Handles paths in a Ray job's working directory, which Ray copies to each node and deletes after the job."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from raytrainer._core.errors import ConfigError
 
-_COPY = re.compile(r".*/runtime_resources/working_dir_files/([^/]+)")
+_WORKING_DIR = re.compile(r".*/runtime_resources/working_dir_files/([^/]+)")
 
 
 def is_submitted() -> bool:
@@ -15,16 +15,17 @@ def is_submitted() -> bool:
 
 
 def check_lasting(path: str, setting: str, remedy: str) -> None:
-    if _COPY.match(path):
+    """Refuse a path that Ray will delete when the job ends."""
+    if _WORKING_DIR.match(path):
         raise ConfigError(
             f"{setting} lies in the job's working directory, which Ray deletes after the job: {path}. {remedy}"
         )
 
 
 def on_this_node(path: str) -> str:
-    """A path in another node's copy becomes the same path in this one's."""
-    if theirs := _COPY.match(path):
-        for ours in filter(None, map(_COPY.fullmatch, sys.path)):
+    """Translate a path in another node's copy of the working directory to this node's copy."""
+    if theirs := _WORKING_DIR.match(path):
+        for ours in filter(None, map(_WORKING_DIR.fullmatch, sys.path)):
             if ours[1] == theirs[1]:
                 return ours[0] + path[theirs.end() :]
     return path
@@ -35,5 +36,5 @@ def import_paths() -> list[str]:
 
 
 def adopt_import_paths(paths: Iterable[str]) -> None:
-    """So that the modules beside a job file are found where the job file itself isn't run."""
+    """Add the driver's import paths, so that a worker finds the modules beside the job file."""
     sys.path += [path for path in map(on_this_node, paths) if path not in sys.path and os.path.isdir(path)]

@@ -1,4 +1,4 @@
-"""Asks an autoscaler for nodes where no pending actor does. Ray Data would overwrite `request_resources`."""
+"""Asks Ray's autoscaler for nodes when there is no pending actor to do so."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,7 +7,11 @@ from ray.util.placement_group import PlacementGroup
 
 
 class Demand:
-    """Pending placement groups. They hold nothing until they fit, and must then be withdrawn."""
+    """A request for resources, made of pending placement groups.
+
+    The groups reserve nothing until they fit, and must then be withdrawn. Ray's `request_resources` is no
+    alternative, since Ray Data overwrites it.
+    """
 
     def __init__(self) -> None:
         self._groups: list[PlacementGroup] = []
@@ -16,7 +20,7 @@ class Demand:
         return bool(self._groups)
 
     def add(self, bundles: Sequence[Mapping[str, float]]) -> None:
-        """Room for all these at once."""
+        """Ask for enough resources to fit all these bundles at once."""
         self._groups.append(ray.util.placement_group([{k: v for k, v in b.items() if v} for b in bundles]))
 
     def is_met(self) -> bool:

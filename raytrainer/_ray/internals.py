@@ -1,6 +1,7 @@
-"""Every use of a Ray API that has no public twin. Each has a test, so an upgrade of Ray shows here first.
+"""Wraps every private Ray API that raytrainer uses. Each has a test, so a breaking upgrade shows here first.
 
-Users can't choose their cluster's Ray. So where a call is missing, only the feature that needs it goes.
+Users can't always choose their cluster's version of Ray. So if an API is missing, only the feature that needs
+it is turned off, with a warning.
 """
 
 import logging
@@ -22,18 +23,18 @@ _DATA_HELPERS = {
     "datasets_stats_actor": "_dataset_stats_actor",
     "AutoscalingCoordinator": "AutoscalingCoordinator",
 }
-_TUNES_LONGEST_WAIT_SECONDS = 600
+_TUNE_SHUTDOWN_SECONDS = 600
 
 
 def draining_nodes() -> set[str]:
-    """The nodes that have been given notice, as by SIGTERM or a preemption."""
+    """Return the ids of the nodes that are about to shut down, as after SIGTERM or a preemption notice."""
     with _unless_missing("a node's notice goes unseen, and its workers count as lost when it ends"):
         return set(_private("state").state.get_draining_nodes())
     return set()
 
 
 def has_managed_nodes() -> bool:
-    """Whether KubeRay or Ray's launcher made a node, so that more may come. Ray doesn't tell of what kinds."""
+    """Return whether KubeRay or Ray's cluster launcher made any node, in which case more nodes may come."""
     with _unless_missing("device='auto' can't know that GPU nodes may yet come. Set Cluster.device"):
         nodes = _private("worker").global_worker.gcs_client.get_all_node_info()
         return any(node.instance_id for node in nodes.values())
@@ -41,7 +42,7 @@ def has_managed_nodes() -> bool:
 
 
 def held_by_this_process() -> dict[str, float]:
-    """What Ray has set aside for the task or actor that is running. A driver has nothing."""
+    """Return the resources that Ray assigned to the current task or actor. A driver has none."""
     context = ray.get_runtime_context()
     with _unless_missing("workers can't share the CPUs that a Tune trial holds"):
         return dict(context.get_assigned_resources()) if context.worker.mode == ray.WORKER_MODE else {}
@@ -50,7 +51,10 @@ def held_by_this_process() -> dict[str, float]:
 
 @contextmanager
 def starting_privately() -> Iterator[None]:
-    """A Ray that starts inside listens on loopback only, calls nobody, and has process groups of its own."""
+    """Make a Ray started in this context listen on loopback only, make no outside calls, and outlive signals.
+
+    Its processes get their own process groups, so a signal to the driver's group doesn't reach them.
+    """
     with ExitStack() as stack:
         # Ray reads this switch from the environment at import, which has often happened already.
         with _unless_missing("the local Ray may listen on every network interface"):
@@ -68,15 +72,15 @@ def starting_privately() -> Iterator[None]:
 
 
 def dismiss_data_helpers() -> None:
-    """Ray Data leaves two actors behind, which poll for ever. Its next execution makes them again."""
+    """Kill the two polling actors that Ray Data leaves behind. Its next execution starts them again."""
     for name, namespace in _DATA_HELPERS.items():
-        with suppress(ValueError):  # there is none
+        with suppress(ValueError):  # The actor doesn't exist.
             ray.kill(ray.get_actor(name, namespace))
 
 
 @contextmanager
 def without_alarms() -> Iterator[None]:
-    """An elastic run asks for more than there is on purpose, and reports its lost workers itself."""
+    """Hide Ray's warnings about pending and lost workers. An elastic run expects both, and reports them itself."""
 
     def show_unless_known(show: Callable[..., None], data: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if data.get("pid") != "raylet" or not _LOSS_NOTICE.search(" ".join(data.get("lines", ()))):
@@ -94,7 +98,7 @@ def without_alarms() -> Iterator[None]:
 
 @contextmanager
 def reading_output(read: Callable[[str, str, list[str]], None]) -> Iterator[None]:
-    """`read` gets the address, the process id and the lines of whatever Ray forwards from a worker."""
+    """Call `read` with the node address, process id and lines of all output that Ray forwards from workers."""
 
     def handle(data: dict[str, Any]) -> None:
         read(str(data.get("ip")), str(data.get("pid")), data.get("lines", []))
@@ -108,19 +112,19 @@ def reading_output(read: Callable[[str, str, list[str]], None]) -> Iterator[None
 
 
 @contextmanager
-def keeping_tune_waiting() -> Iterator[bool]:
-    """Yields whether this is a Tune trial. Tune would kill one that it stops at once, before the run has saved."""
+def delaying_tune_shutdown() -> Iterator[bool]:
+    """Make Tune wait for a stopped trial to save before killing it. Yield whether this is a Tune trial."""
     with ExitStack() as stack:
         session = None
         with _unless_missing("a trial that Tune stops loses what it has not yet saved"):
             if session := import_module("ray.train._internal.session").get_session():
                 finish = session.finish
-                _replace(stack, session, "finish", lambda timeout=None: finish(_TUNES_LONGEST_WAIT_SECONDS))
+                _replace(stack, session, "finish", lambda timeout=None: finish(_TUNE_SHUTDOWN_SECONDS))
         yield session is not None
 
 
 def isolated_copy(dataset: Any) -> Any:
-    """A data set shares its context with its parent and siblings, unless it is copied this way."""
+    """Copy a data set with its own `DataContext`, which it otherwise shares with related data sets."""
     with _unless_missing(
         "the data set that you passed will keep its rows' order and run quietly from now on"
     ):
@@ -129,7 +133,7 @@ def isolated_copy(dataset: Any) -> Any:
 
 
 def execute(dataset: Any) -> tuple[Iterator[Any], Callable[[float], None]]:
-    """`iter_internal_ref_bundles`, and a way to stop it that needn't wait for the first bundle."""
+    """Start executing a data set. Return its bundles, and a function that stops it even before the first one."""
     parts = None
     with _unless_missing("a data pipeline that is no longer needed runs on until it is collected"):
         if (materialized := dataset._cache.get_bundle(dataset._logical_plan.dag)) is not None:
@@ -139,15 +143,15 @@ def execute(dataset: Any) -> tuple[Iterator[Any], Callable[[float], None]]:
         return iter(dataset.iter_internal_ref_bundles()), lambda _: None
     build, executor = parts
 
-    def stop(patience: float) -> None:
+    def stop(timeout: float) -> None:
         executor.shutdown(force=True)
-        executor.join(patience)  # `shutdown` gives its thread only 2 s
+        executor.join(timeout)  # `shutdown` waits only 2 s for the thread.
 
     return build(executor), stop
 
 
 def number_of_this_block() -> int:
-    """Inside `map_batches`: how many blocks came before the one at hand."""
+    """Return the index of the block that the current `map_batches` call is processing."""
     with _unless_missing("predict_step draws the same random numbers for every block of rows"):
         return import_module("ray.data._internal.execution.interfaces").TaskContext.get_current().task_idx
     return 0
@@ -170,6 +174,6 @@ def _unless_missing(consequence: str) -> Iterator[None]:
         _warn(consequence)
 
 
-@cache  # once in each process
+@cache  # Each warning is logged once per process.
 def _warn(consequence: str) -> None:
     log.warning("Ray %s lacks a private call that raytrainer uses, so %s.", ray.__version__, consequence)

@@ -1,4 +1,4 @@
-"""Sets work up on Ray: the workers and the data start side by side, and none outlives the call."""
+"""Starts the workers and opens the data on Ray."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -29,16 +29,18 @@ MakeWorkerGroup = Callable[[ActorPool, Placement, Cluster], RayWorkerGroup]
 
 
 class RayLauncher:
+    """Starts workers and data feeds concurrently, and registers their cleanup on the caller's `ExitStack`."""
+
     def __init__(self, stack: ExitStack, plan: Plan, cluster: Cluster, warn: Warn = lambda _: None) -> None:
         self._stack, self._plan, self._cluster, self._warn = stack, plan, cluster, warn
         self._placement: Placement | None = None
         self._streams = False
-        self._own = stack.enter_context(runtime.connected(cluster))
+        self._owns_ray = stack.enter_context(runtime.connected(cluster))
         stack.enter_context(internals.without_alarms())
 
     def place(self, train: Source | None = None, *, read_once: Sequence[Source]) -> Placement:
         self._streams = train is not None and feeds.streams(train)
-        placement = place(self._cluster, runtime.capacity(own=self._own), streams=self._streams)
+        placement = place(self._cluster, runtime.capacity(own=self._owns_ray), streams=self._streams)
         # A pipeline with actors of its own needs more than the one CPU that the workers would leave.
         may_need_more = any(map(feeds.streams, read_once))
         self._placement = replace(placement, leaves_cpu=False) if may_need_more else placement
@@ -54,9 +56,9 @@ class RayLauncher:
             worker_group = self._start_worker_group(spec, make_worker_group)
             opened = open_feeds(worker_group.watch)
         else:
-            opened = open_feeds(lambda: None)  # first, while Ray Data still finds a CPU
+            opened = open_feeds(lambda: None)  # Open the data first, while Ray Data can still get a CPU.
             worker_group = self._start_worker_group(spec, make_worker_group)
-        if self._own and not self._streams:  # so Ray Data's work is done
+        if self._owns_ray and not self._streams:  # Ray Data has no more work to do.
             internals.dismiss_data_helpers()
         return worker_group, opened
 
@@ -79,11 +81,11 @@ class RayLauncher:
     def _host(self, source: Source, idle: Idle) -> RayHost:
         idle = awaiting_data(idle)
         if self._placement and self._placement.resources["CPU"] and not isinstance(source, Tables):
-            self._await_a_cpu(self._placement, idle)
-        return RayHost(self._stack, idle, runtime.usable_cores() if self._own else None)
+            self._await_cpu_node(self._placement, idle)
+        return RayHost(self._stack, idle, runtime.usable_cores() if self._owns_ray else None)
 
-    def _await_a_cpu(self, placement: Placement, idle: Idle) -> None:
-        """A head without CPUs is no place to read data, so ask for the nodes that the workers need anyway."""
+    def _await_cpu_node(self, placement: Placement, idle: Idle) -> None:
+        """Wait for a node that can read data. If the head has no CPUs, ask for the workers' nodes early."""
         if ray.cluster_resources().get("CPU"):
             return
         demand, deadline = Demand(), time.monotonic() + self._cluster.wait_timeout

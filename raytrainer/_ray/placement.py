@@ -1,4 +1,4 @@
-"""Decides how many workers to ask for, on which device and with what. Pure functions."""
+"""Pure functions that decide how many workers to ask for, on which device and with which resources."""
 
 import logging
 import math
@@ -14,36 +14,38 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Capacity:
-    """What a Ray cluster offers."""
+    """The resources that a Ray cluster offers to this run."""
 
     resources: Mapping[str, float]
     nodes: int = 1
     may_grow: bool = False
-    """Whether it looks as if it had an autoscaler."""
+    """Whether the cluster appears to have an autoscaler."""
     own_cores: int | None = None
-    """Set where Ray was started for this run, so that nothing will ever join it."""
+    """The machine's usable cores, if this run started Ray itself. No other node will join then."""
     has_mps: bool = False
     held_by_caller: Mapping[str, float] = field(default_factory=dict)
-    """Set where the caller is a Ray task or actor, such as a Tune trial."""
+    """The caller's own resources, if it is a Ray task or actor such as a Tune trial."""
     reserved: Sequence[Mapping[str, float]] = ()
-    """The bundles of the caller's placement group, if that captures its children."""
+    """The bundles of the caller's placement group, if its child actors are scheduled in that group."""
 
 
 @dataclass(frozen=True)
 class Placement:
+    """How many workers to run (`least` to `most`), what each one gets, and where they are scheduled."""
+
     least: int
     most: int
     device: str
     resources: dict[str, float]
     threads: int
     leaves_cpu: bool
-    """Whether Ray Data still finds a CPU once all workers run."""
+    """Whether a CPU is still free for Ray Data once all workers run."""
     spares_cpu: bool = False
-    """Whether the workers must leave Ray Data one throughout."""
+    """Whether the workers must keep a CPU free for Ray Data during the whole run."""
     where: Literal["anywhere", "beside the caller", "in the caller's reserve"] = "anywhere"
 
     def wanted(self, cpus: float) -> int:
-        """How many workers to ask for while the cluster has this many CPUs."""
+        """Return how many workers to ask for while the cluster has this many CPUs."""
         each = self.resources["CPU"]
         return (
             max(self.least, min(self.most, int((cpus - 1) / each + 1e-9)))
@@ -52,7 +54,7 @@ class Placement:
         )
 
     def shortfall(self, cpus: float) -> list[dict[str, float]]:
-        """Room to ask an autoscaler for, since a further actor would only take the lazy data set's CPU."""
+        """Return the bundles to request from an autoscaler when another actor would take Ray Data's last CPU."""
         each = self.resources["CPU"]
         if not self.spares_cpu or not each or cpus >= self.most * each + 1 - 1e-9:
             return []
@@ -60,28 +62,31 @@ class Placement:
 
 
 def place(cluster: Cluster, capacity: Capacity, *, streams: bool) -> Placement:
-    """With `streams`, Ray Data needs a CPU throughout: where actors hold them all, it waits without a word."""
-    if spare := _spare_reserve(capacity):
-        return _place_in_reserve(cluster, spare)
+    """Decide the placement of the workers.
+
+    With `streams`, a CPU is kept free for Ray Data, which hangs silently if actors hold all of them.
+    """
+    if spare := _unused_bundle_resources(capacity):
+        return _place_in_placement_group(cluster, spare)
     placement = _place_on_cluster(cluster, capacity, streams)
     return _place_beside_caller(placement, cluster, capacity.held_by_caller)
 
 
 def place_predictors(cluster: Cluster, capacity: Capacity) -> Placement:
-    """On one machine they reserve no CPU, so that whatever consumes them leaves their input one."""
+    """Place the workers of `predict`. On one machine they reserve no CPU, so that reading can't be starved."""
     placement = place(cluster, capacity, streams=True)
     if capacity.nodes > 1 or "CPU" in cluster.resources:
         return placement
     return replace(placement, resources=placement.resources | {"CPU": 0})
 
 
-def _spare_reserve(capacity: Capacity) -> dict[str, float]:
-    """The caller lives in the first bundle, which may be empty and then isn't listed."""
+def _unused_bundle_resources(capacity: Capacity) -> dict[str, float]:
+    """Sum the placement group's bundles, except the caller's own. Ray omits that one if it is empty."""
     bundles = capacity.reserved[1 if capacity.held_by_caller else 0 :]
     return {name: sum(bundle.get(name, 0) for bundle in bundles) for each in bundles for name in each}
 
 
-def _place_in_reserve(cluster: Cluster, spare: Mapping[str, float]) -> Placement:
+def _place_in_placement_group(cluster: Cluster, spare: Mapping[str, float]) -> Placement:
     placement = _place_on_cluster(cluster, Capacity(spare, nodes=0), streams=False)
     _check_fits(placement.least, placement.resources, spare, "the trial's placement group", "reserve more")
     fitting = [int(spare[name] // amount) for name, amount in placement.resources.items() if amount]
@@ -91,7 +96,10 @@ def _place_in_reserve(cluster: Cluster, spare: Mapping[str, float]) -> Placement
 
 
 def _place_beside_caller(placement: Placement, cluster: Cluster, held: Mapping[str, float]) -> Placement:
-    """Tune fills a cluster with trials. Workers that asked for more would wait for each other forever."""
+    """Let the workers share the CPUs of the calling task or Tune trial.
+
+    Tune fills the cluster with trials, so workers that asked for CPUs of their own would wait forever.
+    """
     if held.get("GPU") and placement.resources.get("GPU"):
         raise ConfigError(
             "The calling trial or task holds a GPU, which its workers can't use. Train on it with "
@@ -129,9 +137,8 @@ def _place_on_cluster(cluster: Cluster, capacity: Capacity, streams: bool) -> Pl
         and "CPU" not in cluster.resources
         and least + streams > cpus
     ):
-        resources["CPU"] = (
-            math.floor(100 * (cpus - 1) / most) / 100
-        )  # one machine: its workers share the CPUs
+        # A single machine has too few CPUs, so each worker reserves a fraction of one.
+        resources["CPU"] = math.floor(100 * (cpus - 1) / most) / 100
     if capacity.own_cores is not None:
         _check_fits(least, resources, capacity.resources, "this machine", "set RAY_ADDRESS to use a cluster")
     leaves_cpu = cpus - most * resources["CPU"] >= 1

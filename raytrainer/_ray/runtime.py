@@ -1,4 +1,4 @@
-"""Uses the Ray that the caller is in, or starts one, and tells what it offers."""
+"""Connects to Ray or starts a local instance, and reports the cluster's resources."""
 
 import logging
 import math
@@ -18,22 +18,22 @@ from raytrainer._ray.placement import Capacity, Placement
 
 _CPUS_FOR_DATA = 2
 _LOCAL_ENVIRONMENT = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on any system
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Listen on loopback only, on any system.
     "RAY_USAGE_STATS_ENABLED": "0",
 }
-# On a machine without a spare core, all workers wait for whichever one Ray's housekeeping interrupts.
+# Without a spare core, Ray's background work interrupts one worker, and all the others wait for it.
 _LESS_HOUSEKEEPING = {
-    "RAY_enable_metrics_collection": "0",  # there is no dashboard to read them
+    "RAY_enable_metrics_collection": "0",  # No dashboard reads them.
     "REPORTER_UPDATE_INTERVAL_MS": "3600000",
-    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # look for new log files twice a second, not ten times
-    "RAY_num_workers_soft_limit": "0",  # an idle process polls too, so keep none for longer than this:
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # Poll for log files at 2 Hz instead of 10 Hz.
+    "RAY_num_workers_soft_limit": "0",  # Idle processes poll too, so end them after the time below.
     "RAY_idle_worker_killing_time_threshold_ms": "10000",
 }
 
 
 @contextmanager
 def connected(cluster: Cluster) -> Iterator[bool]:
-    """Yields whether this Ray was started here, and so has the machine to itself."""
+    """Connect to Ray for the length of the context. Yield whether a local Ray was started for it."""
     if ray.is_initialized():
         yield False
         return
@@ -43,7 +43,7 @@ def connected(cluster: Cluster) -> Iterator[bool]:
 
 
 def connect_for_good(cluster: Cluster) -> bool:
-    """As `connected`, for results that live in Ray. It ends with the process."""
+    """Like `connected`, but stay connected until the process ends, for results that live in Ray."""
     with ExitStack() as stack:
         return not ray.is_initialized() and _start(cluster, stack)
 
@@ -71,7 +71,7 @@ def resource_options(placement: Placement) -> dict[str, Any]:
 
 def actor_options(placement: Placement) -> dict[str, Any]:
     options = resource_options(placement)
-    if placement.where == "anywhere":  # or a placement group that the caller is in would capture them
+    if placement.where == "anywhere":  # Otherwise the actors would inherit the caller's placement group.
         options["scheduling_strategy"] = "DEFAULT"
     elif placement.where == "beside the caller":
         options = preferring(ray.get_runtime_context().get_node_id()) | options
@@ -79,7 +79,7 @@ def actor_options(placement: Placement) -> dict[str, Any]:
 
 
 def preferring(node_id: str) -> dict[str, Any]:
-    """Ray puts an actor that asks for nothing at all on a random node, whatever it prefers."""
+    """Return actor options that prefer a node. They ask for one byte, or Ray would ignore the preference."""
     return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=True), "memory": 1}
 
 
@@ -106,7 +106,7 @@ def usable_cores() -> int:
 
 
 def _local_resources(cluster: Cluster) -> dict[str, Any]:
-    """Logical CPUs for all the workers and for Ray Data, however few cores there are."""
+    """Give a local Ray enough logical CPUs for all workers and for Ray Data, however few cores there are."""
     workers = cluster.workers[1] if isinstance(cluster.workers, tuple) else cluster.workers
     count = max(1, torch.cuda.device_count()) if workers is None else workers
     return {

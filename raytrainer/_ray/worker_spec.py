@@ -1,4 +1,4 @@
-"""All that a new process needs to compute what the caller's would."""
+"""The description of a worker that the driver sends to each new process."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -34,19 +34,21 @@ def pickle_task(make_task: Callable[[], Task]) -> bytes:
 
 @dataclass(frozen=True)
 class WorkerSpec:
+    """Everything that a new process needs to compute the same results as the caller's process would."""
+
     pickled_task: bytes
     plan: Plan
     placement: Placement
     sharded: bool = False
     probe: Location | None = None
-    """For training: where to prove that the storage is shared."""
+    """For training: the place where a worker checks that it shares the driver's storage."""
     trained: Any = None
-    """For inference: a reference to the weights."""
+    """For inference: a Ray object reference to the `TrainedModel`."""
     import_paths: list[str] = field(default_factory=import_paths)
     numerics: Numerics = field(default_factory=Numerics.current)
 
     def adopt(self) -> tuple[Callable[[], Task], torch.device]:
-        """Set this process up."""
+        """Apply the caller's settings to this process, and return `make_task` and the device."""
         adopt_import_paths(self.import_paths)
         with as_task_error(lambda: f"The worker on {ray.util.get_node_ip_address()}, importing the task,"):
             make_task = ray.cloudpickle.loads(self.pickled_task)

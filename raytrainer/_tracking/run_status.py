@@ -1,4 +1,4 @@
-"""How a run stands, kept in its folder for `raytrainer list`. Nothing that is computed depends on it."""
+"""Keeps a run's status in its folder, for `raytrainer list`. Training never depends on it."""
 
 import json
 import threading
@@ -14,12 +14,14 @@ from raytrainer._core.settings import Plan, Run
 from raytrainer._driver.reporter import Outcome, Reporter, RunInfo, StepStatus
 
 _VERSION = 1
-_BEAT_SECONDS, _LAST_WRITE_SECONDS = 10.0, 5.0
+_HEARTBEAT_SECONDS, _LAST_WRITE_SECONDS = 10.0, 5.0
 _LOST_AFTER_SECONDS = 90.0
 
 
 @dataclass(frozen=True)
 class RunStatus:
+    """The status and progress of a run. Its field names are a stored format."""
+
     status: str
     step: int
     total_steps: int | None
@@ -32,7 +34,7 @@ class RunStatus:
 
     @classmethod
     def read(cls, store: RunStore) -> Self | None:
-        """None where the newest driver has left none. A driver that has fallen silent is "lost"."""
+        """Read the newest driver's status, or None if it left none. A driver that stopped writing is "lost"."""
         file = store.attempt_file()
         try:
             fields = json.loads(file.read() if file else b"")
@@ -46,19 +48,21 @@ class RunStatus:
 
 
 class RunStatusReporter(Reporter):
-    """One thread makes every write, so that a late heartbeat never replaces the outcome."""
+    """Writes the status periodically. One thread does all writes, so a heartbeat never overwrites the outcome."""
 
     def __init__(self, store: RunStore, plan: Plan, run: Run) -> None:
         self._store = store
         self._run_status = RunStatus("running", 0, None, 0, plan.epochs, run.monitor, run.mode)
         self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._beat, name="raytrainer-standing", daemon=True)
+        self._thread = threading.Thread(
+            target=self._write_periodically, name="raytrainer-status", daemon=True
+        )
 
-    def started(self, opening: RunInfo) -> None:
-        epochs = opening.history["epoch"]
+    def started(self, info: RunInfo) -> None:
+        epochs = info.history["epoch"]
         epoch = epochs[-1].as_py() if len(epochs) else 0
         self._run_status = replace(
-            self._run_status, step=opening.step, total_steps=opening.total_steps, epoch=epoch
+            self._run_status, step=info.step, total_steps=info.total_steps, epoch=epoch
         )
         self._thread.start()
 
@@ -71,11 +75,11 @@ class RunStatusReporter(Reporter):
         if self._thread.is_alive():
             self._thread.join(_LAST_WRITE_SECONDS)
 
-    def _beat(self) -> None:
+    def _write_periodically(self) -> None:
         file, last = self._store.attempt_file(), False
         while file and not last:
             last = self._ended.is_set()
             fields = {"version": _VERSION, **asdict(replace(self._run_status, time=time.time()))}
-            with suppress(CheckpointError):  # failing storage is the saver's to report
+            with suppress(CheckpointError):  # The checkpointer reports failing storage.
                 file.write(json.dumps(fields).encode())
-            self._ended.wait(_BEAT_SECONDS)
+            self._ended.wait(_HEARTBEAT_SECONDS)

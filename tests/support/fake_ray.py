@@ -63,7 +63,7 @@ class _Call:
 
 
 class FakeRay:
-    """Stands in for the calls that the roster makes. It places actors in order, while it has `room`."""
+    """Stands in for the calls that the actor pool makes. It places actors in order, while it has `room`."""
 
     def __init__(self, monkeypatch):
         self.clock, self.actors, self.draining, self.room = FakeClock(), [], set(), 99

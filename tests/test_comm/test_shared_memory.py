@@ -38,14 +38,14 @@ def connect(addresses=("here", "here"), tamper=lambda value: value):
     return together(join, len(addresses))
 
 
-def open_boards():
+def open_buffers():
     gc.collect()
     return sum("memfd:raytrainer" in os.path.realpath(file) for file in os.scandir("/proc/self/fd"))
 
 
-def test_messages_of_any_type_stay_whole_while_the_board_grows_and_its_files_end_with_it(monkeypatch):
+def test_messages_of_any_type_stay_whole_while_the_buffer_grows_and_its_files_end_with_it(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda's Python
-    before = open_boards()
+    before = open_buffers()
     mesh = connect()
     writer, reader = together(lambda rank: SharedMemoryBuffer(rank, mesh[rank]), 2)
     for size in (3, 100_001, 5):
@@ -56,12 +56,12 @@ def test_messages_of_any_type_stay_whole_while_the_board_grows_and_its_files_end
             reader.read(0, at, sent.dtype, len(sent)).equal(sent)
             for at, sent in zip(places, messages, strict=True)
         )
-    assert open_boards() > before
+    assert open_buffers() > before
     del writer, reader
-    assert open_boards() == before
+    assert open_buffers() == before
 
 
-def test_nobody_links_up_unless_all_can(monkeypatch):
+def test_nobody_connects_unless_all_can(monkeypatch):
     def as_from_another_container(value):
         return (value[0], f"{value[1]}?") if isinstance(value, tuple) else value
 

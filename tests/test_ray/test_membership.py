@@ -1,4 +1,4 @@
-"""Which workers count as ready, leaving, lost or stalled. The roster is real, and its clock and Ray are fake."""
+"""Which workers count as ready, leaving, lost or stalled. The actor pool is real; its clock and Ray are fake."""
 
 from types import SimpleNamespace
 
@@ -22,7 +22,7 @@ def cluster(monkeypatch):
 
 
 class Membership:
-    """A roster that is polled as the driver polls it."""
+    """An actor pool that is polled as the driver polls it."""
 
     def __init__(self, cluster, workers=2, **settings):
         self.settings = rt.Cluster(workers=workers, device="cpu", **{"hang_timeout": 10, **settings})
@@ -33,7 +33,7 @@ class Membership:
 
     @property
     def available(self):
-        return [member.actor for member in self.actor_pool.available]
+        return [worker.actor for worker in self.actor_pool.available]
 
     def losses_in(self, seconds):
         causes = []
@@ -43,7 +43,7 @@ class Membership:
         return causes
 
     def watch_for_stalls(self):
-        """A function that lets time pass during one call to all workers, and tells if they were deadlocked."""
+        """Return a function that lets time pass during one call, and tells whether the workers deadlocked."""
         group, watch = self.actor_pool.available, StallWatch(self.actor_pool.time, self.settings)
 
         def is_deadlock_within(seconds):
@@ -93,7 +93,7 @@ def test_a_starting_worker_may_be_silent_for_a_minute(cluster):
     assert run.losses_in(3) == ["a starting worker sent no heartbeat for 60 s"]
 
 
-def test_time_in_which_the_driver_slept_is_held_against_no_worker(cluster):
+def test_time_in_which_the_driver_slept_counts_toward_no_timeout(cluster):
     run = Membership(cluster, workers=1)
     cluster.actors[0].frozen = True
     assert run.losses_in(3) == []
@@ -222,7 +222,7 @@ def test_a_stuck_worker_is_reported_after_10_timeouts_and_ends_the_run_after_60(
 
 @pytest.mark.parametrize("last_wait", ["data", "peers", None])
 def test_the_last_heartbeat_of_a_frozen_worker_is_no_evidence_of_a_stall(cluster, caplog, last_wait):
-    """The roster is so patient here that every limit of the stall watch passes first."""
+    """The pool's hang timeout is so long here that every limit of the stall watch passes first."""
     run = Membership(cluster, hang_timeout=1000)
     run.settings = rt.Cluster(hang_timeout=10, wait_timeout=100)
     cluster.actors[0].beat, cluster.actors[1].beat = Heartbeat(7, "peers"), Heartbeat(7, last_wait)

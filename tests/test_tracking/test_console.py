@@ -1,4 +1,4 @@
-"""What a person sees."""
+"""The console's output, and the flags and exit statuses of `launch`."""
 
 import json
 import re

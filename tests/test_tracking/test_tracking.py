@@ -205,6 +205,6 @@ def test_secrets_are_told_from_settings_that_look_like_them(name, value, stored)
 
 
 @pytest.mark.parametrize("name", ["PGPASSWORD", "AZURE_STORAGE_KEY", "AZURE_STORAGE_CONNECTION_STRING"])
-def test_the_environments_secrets_are_struck_from_errors(name, monkeypatch):
+def test_the_environments_secrets_are_redacted_from_errors(name, monkeypatch):
     monkeypatch.setenv(name, "Eby8vdM02xNOcqFlqUwJ==")
     assert str(rt.ConfigError("refused Eby8vdM02xNOcqFlqUwJ==")) == "refused ***"

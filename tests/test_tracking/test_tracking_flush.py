@@ -24,7 +24,7 @@ def uri(tmp_path_factory, new_mlflow_database):
 @pytest.fixture
 def tracked(fit, uri, monkeypatch, request):
     monkeypatch.setattr(sender, "_BATCH_SECONDS", 0.05)
-    monkeypatch.setattr(sender, "_LONGEST_RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(sender, "_MAX_RETRY_SECONDS", 0.05)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     return partial(fit, Mlp, table(), epochs=1, track=True, name="run", experiment=request.node.name)
 

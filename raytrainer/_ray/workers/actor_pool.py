@@ -1,6 +1,6 @@
-"""Keeps asking Ray for the most workers allowed, and knows which are starting, ready, leaving or silent.
+"""Starts worker actors, watches their heartbeats and replaces those that are lost.
 
-The actors are independent, so the pending ones are the demand that Ray's autoscaler sees.
+Each actor is scheduled independently, so the pending ones are the demand that Ray's autoscaler sees.
 """
 
 import logging
@@ -23,18 +23,18 @@ from raytrainer._worker.worker import Heartbeat
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 1.0
-_STARTING_SILENCE_SECONDS = 60.0  # loading a large library holds the GIL
+_STARTING_SILENCE_SECONDS = 60.0  # Importing a large library holds the GIL.
 _DRAIN_CHECK_SECONDS = 0.25
 _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 20.0, 60.0
 _PROBE_AGAIN_SECONDS = 15.0
 _QUARANTINE_SECONDS = 60.0
 
 Warn = Callable[[str], None]
-"""Is told that the driver's own node is about to go."""
+"""A callback that is told when the driver's own node is about to shut down."""
 
 
 class Clock(Protocol):
-    """The part of the `time` module that membership uses, so that a test can pass its own."""
+    """The part of the `time` module that the pool uses, so that a test can pass a fake clock."""
 
     def monotonic(self) -> float: ...
 
@@ -42,7 +42,7 @@ class Clock(Protocol):
 
 
 class WatchedTime:
-    """A clock that stands still while the driver isn't looking: a sleeping laptop has no hung workers."""
+    """A clock that advances only while the driver polls, so that a suspended driver sees no false timeouts."""
 
     def __init__(self, clock: Clock) -> None:
         self.now = 0.0
@@ -55,46 +55,48 @@ class WatchedTime:
 
 
 class ActorPool:
+    """Keeps asking Ray for the maximum number of workers, and tracks which are starting, ready or leaving."""
+
     def __init__(self, spec: WorkerSpec, cluster: Cluster, warn: Warn, clock: Clock = time) -> None:
         self.members: list[WorkerHandle] = []
         self._clock, self.time = clock, WatchedTime(clock)
         self.view: View | None = None
-        """The rows in use, which a newcomer fetches before it joins."""
+        """The data in use, which a new worker prefetches before it joins. None until work has begun."""
         self._spec, self._placement, self._cluster = spec, spec.placement, cluster
         self._warn, self._own_node = warn, ray.get_runtime_context().get_node_id()
         self._drains_checked, self._draining = 0.0, set[str]()
         self._failed_starts = 0
         self._quarantined: dict[WorkerHandle, float] = {}
-        """Actors that hold a bad GPU, and until when."""
+        """Actors that occupy a failed GPU, each with the time at which to release it."""
         self._demand = Demand()
         self._wanted = self._placement.wanted(self._cpus())
-        self._recruit()
+        self._start_missing()
 
     @property
     def available(self) -> list[WorkerHandle]:
-        return [member for member in self.members if member.available]
+        return [worker for worker in self.members if worker.available]
 
     def update(self) -> dict[WorkerHandle, str]:
-        """Look without waiting. Returns the members that were lost, each with the cause."""
+        """Poll the workers without blocking. Return those that were lost, each with the cause."""
         self.time.advance()
         lost = {}
         done = finished(
-            [ref for member in self.members for ref in (member.starting, member.heartbeat) if ref]
+            [ref for worker in self.members for ref in (worker.starting, worker.heartbeat) if ref]
         )
-        for member in self.members:
+        for worker in self.members:
             try:
-                if member.starting in done:
-                    self._advance_start(member)
-                self._listen(member, answered=member.heartbeat in done)
+                if worker.starting in done:
+                    self._advance_start(worker)
+                self._check_heartbeat(worker, answered=worker.heartbeat in done)
             except ActorLostError as loss:
-                lost[member] = str(loss)
-        for member in lost:
-            self._failed_starts += member.starting is not None
-            member.kill()
+                lost[worker] = str(loss)
+        for worker in lost:
+            self._failed_starts += worker.starting is not None
+            worker.kill()
         self._end_quarantines()
         self._check_nodes()
-        lost |= self._shed_surplus()
-        self._recruit()
+        lost |= self._remove_surplus()
+        self._start_missing()
         return lost
 
     def await_available(self, count: int, idle: Callable[[], None]) -> None:
@@ -102,94 +104,98 @@ class ActorPool:
         if count > len(self.available) and self.view is not None:
             next_notice = 0
         while True:
-            for member in self.members:
-                if member.leaving:
-                    member.kill()
+            for worker in self.members:
+                if worker.leaving:
+                    worker.kill()
             self.update()
             if len(self.available) >= count:
                 return
             waited = self._clock.monotonic() - began
             if waited > self._cluster.wait_timeout:
                 raise ClusterError(
-                    f"Gave up after {self._cluster.wait_timeout:g} s. {self._shortage()} Add nodes, lower "
+                    f"Gave up after {self._cluster.wait_timeout:g} s. {self._describe_shortage()} Add nodes, lower "
                     "Cluster.workers or raise Cluster.wait_timeout, then run the same command again."
                 )
             if waited >= next_notice:
-                log.warning("Waiting for workers. %s", self._shortage())
+                log.warning("Waiting for workers. %s", self._describe_shortage())
                 next_notice = waited + _NOTICE_SECONDS
             idle()
             self._clock.sleep(0.01)
 
     def close(self) -> None:
-        for member in [*self.members, *self._quarantined]:
-            member.kill()
+        for worker in [*self.members, *self._quarantined]:
+            worker.kill()
         self._demand.withdraw()
 
-    def _recruit(self) -> None:
+    def _start_missing(self) -> None:
         if self._failed_starts > max(3, self._cluster.max_restarts) * self._placement.most:
             raise ClusterError(
                 f"{self._failed_starts} workers in a row died while starting. Check that every node has "
                 "raytrainer and the task's packages, and memory enough to build the task."
             )
-        self.members = [member for member in self.members if not member.gone]
-        for _ in range(self._wanted - sum(not member.leaving for member in self.members)):
+        self.members = [worker for worker in self.members if not worker.gone]
+        for _ in range(self._wanted - sum(not worker.leaving for worker in self.members)):
             actor = RemoteWorker.options(**runtime.actor_options(self._placement)).remote()
             self.members.append(WorkerHandle(actor, starting=actor.start.remote(self._spec)))
 
-    def _advance_start(self, member: WorkerHandle) -> None:
+    def _advance_start(self, worker: WorkerHandle) -> None:
         try:
-            result = member.fetch(member.starting)
+            result = worker.fetch(worker.starting)
         except UnsharedStorageError as refusal:
-            self._keep_out(member, refusal)
+            self._retry_storage_probe(worker, refusal)
             return
         except (DeviceLostError, MissingDeviceError) as failure:
-            self._quarantine(member, failure)
+            self._quarantine(worker, failure)
             return
-        if member.place is None:
-            member.place, member.refusal = result, None
-            # This answer counts as a heartbeat, so that nobody joins the group unwatched.
-            member.last_beat, member.asked_at = Heartbeat(), self.time.now
-            member.starting = member.actor.call.remote("warm", self.view) if self.view else None
+        if worker.place is None:
+            worker.place, worker.refusal = result, None
+            # This reply counts as the first heartbeat, so the hang timeout applies from here on.
+            worker.last_beat, worker.asked_at = Heartbeat(), self.time.now
+            worker.starting = worker.actor.call.remote("warm", self.view) if self.view else None
         else:
-            member.starting = None
+            worker.starting = None
         self._failed_starts = 0
 
-    def _keep_out(self, member: WorkerHandle, refusal: UnsharedStorageError) -> None:
-        """One bad node doesn't end a run that is under way. The actor stays, or Ray would put the next one there."""
+    def _retry_storage_probe(self, worker: WorkerHandle, refusal: UnsharedStorageError) -> None:
+        """Keep out a worker that can't reach the storage, and let it try again later.
+
+        One bad node must not end a running job. The actor stays alive, or Ray would put its replacement on the
+        same node.
+        """
         if self.view is None:
             raise refusal
-        if member.refusal is None:
+        if worker.refusal is None:
             log.warning("A new worker stays out until it reaches the storage. %s", refusal)
-        member.refusal = str(refusal)
-        member.starting = member.actor.start.remote(self._spec, after=_PROBE_AGAIN_SECONDS)
+        worker.refusal = str(refusal)
+        worker.starting = worker.actor.start.remote(self._spec, after=_PROBE_AGAIN_SECONDS)
 
-    def _quarantine(self, member: WorkerHandle, failure: DeviceLostError | MissingDeviceError) -> None:
-        """A bad GPU doesn't end the run. Its actor stays a while, or Ray would give that GPU to the replacement."""
+    def _quarantine(self, worker: WorkerHandle, failure: DeviceLostError | MissingDeviceError) -> None:
+        """Keep out a worker whose GPU failed. It stays alive a while, or its replacement would get that GPU."""
         if self.view is None and isinstance(failure, MissingDeviceError):
             raise failure
         log.warning(
             "A new worker stays out, and holds its GPU for a minute so that no other gets it. %s", failure
         )
-        self.members = [each for each in self.members if each is not member]
-        self._quarantined[member] = self.time.now + _QUARANTINE_SECONDS
+        self.members = [each for each in self.members if each is not worker]
+        self._quarantined[worker] = self.time.now + _QUARANTINE_SECONDS
 
     def _end_quarantines(self) -> None:
-        """Some errors pass, as when a killed process still held the GPU."""
-        for member in [each for each, until in self._quarantined.items() if self.time.now > until]:
-            member.kill()
-            del self._quarantined[member]
+        """Release GPUs whose quarantine is over. Some errors are temporary, as when a dying process held the GPU."""
+        for worker in [each for each, until in self._quarantined.items() if self.time.now > until]:
+            worker.kill()
+            del self._quarantined[worker]
 
-    def _listen(self, member: WorkerHandle, answered: bool) -> None:
-        silence = self.time.now - member.asked_at
+    def _check_heartbeat(self, worker: WorkerHandle, answered: bool) -> None:
+        silence = self.time.now - worker.asked_at
         if answered:
-            ref, member.heartbeat = member.heartbeat, None
-            member.last_beat = member.fetch(ref)
-        elif member.heartbeat is None and silence >= min(_HEARTBEAT_SECONDS, self._cluster.hang_timeout / 4):
-            member.heartbeat, member.asked_at = member.actor.heartbeat.remote(), self.time.now
-        elif member.heartbeat is not None and member.last_beat is not None:
-            limit = max(self._cluster.hang_timeout, _STARTING_SILENCE_SECONDS if member.starting else 0)
+            ref, worker.heartbeat = worker.heartbeat, None
+            worker.last_beat = worker.fetch(ref)
+        elif worker.heartbeat is None and silence >= min(_HEARTBEAT_SECONDS, self._cluster.hang_timeout / 4):
+            worker.heartbeat, worker.asked_at = worker.actor.heartbeat.remote(), self.time.now
+        elif worker.heartbeat is not None and worker.last_beat is not None:
+            limit = max(self._cluster.hang_timeout, _STARTING_SILENCE_SECONDS if worker.starting else 0)
             if silence > limit:
-                raise ActorLostError(f"{member} sent no heartbeat for {limit:g} s")
+                raise ActorLostError(f"{worker} sent no heartbeat for {limit:g} s")
 
     def _cpus(self) -> float:
         nodes = ray.nodes() if self._placement.spares_cpu else []
@@ -197,7 +203,7 @@ class ActorPool:
             n["Resources"].get("CPU", 0) for n in nodes if n["Alive"] and n["NodeID"] not in self._draining
         )
 
-    def _want_more(self) -> None:
+    def _update_demand(self) -> None:
         cpus = self._cpus()
         before, self._wanted = self._wanted, self._placement.wanted(cpus)
         shortfall = self._placement.shortfall(cpus)
@@ -206,29 +212,36 @@ class ActorPool:
         elif shortfall and not self._demand and len(self.available) == self._wanted:
             self._demand.add(shortfall)
 
-    def _shed_surplus(self) -> dict[WorkerHandle, str]:
-        """The youngest. On a notice they leave between steps. After a loss they can't: the step waits for data."""
-        for member in [each for each in self.members if not each.leaving and not each.gone][self._wanted :]:
-            member.leaving = member.surplus = True
+    def _remove_surplus(self) -> dict[WorkerHandle, str]:
+        """Remove the newest workers when the cluster shrinks, to keep a CPU free for a lazy data set.
+
+        While a node drains, they leave between steps. After a sudden loss they are killed at once, since the
+        current step can't finish without data.
+        """
+        for worker in [each for each in self.members if not each.leaving and not each.gone][self._wanted :]:
+            worker.leaving = worker.surplus = True
         ended = [
-            member for member in self.members if member.surplus and not member.gone and not self._draining
+            worker for worker in self.members if worker.surplus and not worker.gone and not self._draining
         ]
-        for member in ended:
-            member.kill()
-        return {m: f"{m} was ended, to leave the lazy data set a CPU on the smaller cluster" for m in ended}
+        for worker in ended:
+            worker.kill()
+        return {
+            worker: f"{worker} was ended, to leave the lazy data set a CPU on the smaller cluster"
+            for worker in ended
+        }
 
     def _check_nodes(self) -> None:
         if self.time.now - self._drains_checked >= _DRAIN_CHECK_SECONDS:
             self._drains_checked, self._draining = self.time.now, internals.draining_nodes()
-            self._want_more()
-            for member in self.members:
-                member.leaving |= member.place is not None and member.place.node in self._draining
+            self._update_demand()
+            for worker in self.members:
+                worker.leaving |= worker.place is not None and worker.place.node in self._draining
             if self._own_node in self._draining:
                 self._warn("a notice to the driver's node")
 
-    def _shortage(self) -> str:
+    def _describe_shortage(self) -> str:
         needs, free = self._placement.resources, ray.available_resources()
-        reasons = {f" {member.refusal}" for member in self.members if member.refusal}
+        reasons = {f" {worker.refusal}" for worker in self.members if worker.refusal}
         if self._quarantined:
             reasons.add(f" The GPUs of {len(self._quarantined)} more have failed.")
         return (

@@ -1,4 +1,4 @@
-"""How a worker's process ended. Ray tells only that it did, but forwards what Python prints on a fatal signal."""
+"""Explains how a worker's process ended, which Ray itself doesn't report."""
 
 import re
 import time
@@ -11,19 +11,21 @@ _FORWARDING_SECONDS = 2.0
 
 
 class CrashLog:
+    """Collects the "Fatal Python error" lines that Ray forwards from crashing workers."""
+
     def __init__(self) -> None:
         self._signals: dict[tuple[str, str], str] = {}
 
     def read(self, address: str, pid: str, lines: Iterable[str]) -> None:
-        """Takes lines that a process has printed."""
+        """Scan lines that a worker's process has printed."""
         for match in filter(None, map(_FATAL.match, lines)):
             self._signals[address, pid] = match[1]
 
-    def how_it_ended(self, member: WorkerHandle) -> str:
-        if not member.died or member.place is None:
+    def how_it_ended(self, worker: WorkerHandle) -> str:
+        if not worker.died or worker.place is None:
             return ""
         process, deadline = (
-            (member.place.address, str(member.place.pid)),
+            (worker.place.address, str(worker.place.pid)),
             time.monotonic() + _FORWARDING_SECONDS,
         )
         while process not in self._signals and time.monotonic() < deadline:

@@ -1,4 +1,4 @@
-"""One actor, from the request for it until it is gone."""
+"""The driver's handle on one worker actor."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,28 +12,30 @@ from raytrainer._worker.worker import Heartbeat
 
 
 class ActorLostError(Exception):
-    pass
+    """A worker's actor has died, stopped answering or lost its GPU."""
 
 
 @dataclass(eq=False)
 class WorkerHandle:
+    """The state of one worker actor, from the request for it until it is gone."""
+
     actor: Any
     starting: Any = None
-    """The call that must end before it may join."""
+    """The pending start-up call, which must finish before the worker may join."""
     place: WorkerAddress | None = None
     refusal: str | None = None
-    """Why it is kept out."""
+    """The storage error that keeps the worker from joining, if any."""
     leaving: bool = False
     surplus: bool = False
-    """Whether it leaves because a lazy data set needs its CPU."""
+    """Whether the worker is leaving because a lazy data set needs its CPU."""
     gone: bool = False
     died: bool = False
-    """Whether it ended by itself, and not because it was put out."""
+    """Whether the actor died by itself, rather than being killed by the driver."""
     heartbeat: Any = None
     asked_at: float = 0.0
-    """When the last heartbeat was asked for, in watched time."""
+    """When the last heartbeat was requested, by the pool's `WatchedTime`."""
     last_beat: Heartbeat | None = None
-    """None until Ray has found it a place."""
+    """The latest heartbeat. None until Ray has scheduled the actor."""
 
     @property
     def available(self) -> bool:
@@ -47,7 +49,7 @@ class WorkerHandle:
         )
 
     def fetch(self, ref: Any) -> Any:
-        """The result of a finished call. Raises what the worker raised, or `ActorLostError`."""
+        """Return the result of a finished call. Raise the worker's error, or `ActorLostError` if it is lost."""
         try:
             value = ray.get(ref)
         except OutOfMemoryError:
@@ -55,7 +57,8 @@ class WorkerHandle:
                 f"Ray ended {self}, because its node ran out of memory. Lower Plan.micro_batch_size, or put "
                 "fewer workers on each node."
             ) from None
-        except RayActorError:  # "unavailable" too: Ray takes 13 s to call a dead node dead
+        # This includes "unavailable", since Ray takes about 13 s to declare a node dead.
+        except RayActorError:
             self.died |= not self.gone
             raise ActorLostError(f"{self} died") from None
         if isinstance(value, Failure):
@@ -71,7 +74,7 @@ class WorkerHandle:
 
 
 def finished(refs: list[Any], timeout: float = 0) -> set[Any]:
-    """The calls that have ended. Waits up to `timeout` for the first."""
+    """Return the calls that have finished, after waiting up to `timeout` seconds for the first."""
     if not refs or (timeout and not ray.wait(refs, timeout=timeout)[0]):
         return set()
     return set(ray.wait(refs, num_returns=len(refs), timeout=0)[0])

@@ -1,4 +1,4 @@
-"""Workers that send heartbeats, but get nowhere."""
+"""Detects workers that send heartbeats but make no progress."""
 
 import logging
 from collections.abc import Sequence
@@ -13,14 +13,14 @@ from raytrainer._ray.workers.handle import WorkerHandle
 
 log = logging.getLogger(__name__)
 
-# In multiples of hang_timeout.
+# These limits are multiples of `Cluster.hang_timeout`.
 _DEADLOCK, _STUCK_WARNING, _STUCK_LIMIT = 5, 10, 60
 _DATA_WARNING_SECONDS = 30.0
 _NO_DATA = "A worker has waited %.0f s for a block of data. If its node was lost, Ray needs a free CPU to rebuild it."
 
 
 class StallWatch:
-    """One for each call to the workers."""
+    """Watches the progress of the workers during one call to them."""
 
     def __init__(self, time: WatchedTime, cluster: Cluster) -> None:
         self._time, self._cluster = time, cluster
@@ -29,12 +29,15 @@ class StallWatch:
         self._warned = False
 
     def is_deadlock(self, group: Sequence[WorkerHandle], busy: Sequence[WorkerHandle]) -> bool:
-        """Whether each busy worker has long waited for another. Warns of other stalls, and then raises."""
-        beats = [member.last_beat for member in busy if member.last_beat]
+        """Return whether all busy workers have long been waiting for each other.
+
+        Any other stall logs a warning first, and raises `ClusterError` if it lasts.
+        """
+        beats = [worker.last_beat for worker in busy if worker.last_beat]
         if beats != self._progress:
             self._progress, self._since, self._warned = beats, self._time.now, False
-        # A frozen worker's last beat grows no older here: its silence is the roster's to judge.
-        known_until = min((member.asked_at for member in busy), default=self._since)
+        # Count time only up to the oldest heartbeat request. A frozen worker is for the `ActorPool` to detect.
+        known_until = min((worker.asked_at for worker in busy), default=self._since)
         seconds, timeout = known_until - self._since, self._cluster.hang_timeout
         waits = {beat.waits_for for beat in beats}
         if waits == {"peers"}:
@@ -60,9 +63,9 @@ class StallWatch:
 
 def _stacks(group: Sequence[WorkerHandle], timeout: float) -> str:
     ranks: dict[str, list[str]] = {}
-    for rank, member in enumerate(group):
+    for rank, worker in enumerate(group):
         try:
-            stack = ray.get(member.actor.stack.remote(), timeout=timeout)
+            stack = ray.get(worker.actor.stack.remote(), timeout=timeout)
         except RayError:
             stack = "  no answer\n"
         ranks.setdefault(stack, []).append(str(rank))

@@ -1,4 +1,4 @@
-"""Progress as one line: position, loss, speed, workers and time left."""
+"""Formats a run's progress as one line: position, loss, speed, workers and time left."""
 
 import time
 from collections import deque
@@ -13,16 +13,20 @@ _SAMPLE_SECONDS = 0.2
 
 
 class _Sample(NamedTuple):
+    """The run's progress at one moment."""
+
     time: float
     rows: int
     done: float | None
 
 
 class ProgressLine:
+    """Tracks recent progress, to estimate the speed and the time left."""
+
     def __init__(self, plan: Plan, total_steps: int | None) -> None:
         self.status: StepStatus | None = None
         self.done: float | None = None
-        """The fraction of the run, where that is known."""
+        """The fraction of the run that is done, if its length is known."""
         self._plan, self._total_steps = plan, total_steps
         self._rows = 0
         self._epoch_steps: float | None = None
@@ -39,12 +43,12 @@ class ProgressLine:
             self._samples.append(_Sample(now, self._rows, self.done))
             while len(self._samples) > 2 and now - self._samples[0].time > _WINDOW_SECONDS:
                 self._samples.popleft()
-        self.status = status  # last: another thread draws as soon as it is set
+        self.status = status  # Set this last, since another thread draws as soon as it is set.
 
     def describe(self) -> str:
         status, first = self.status, self._samples[0]
         assert status
-        # The first step is slow, so rates count from its end, and once there is enough to go by.
+        # Rates leave out the slow first step, and need at least two samples.
         seconds = time.monotonic() - first.time if len(self._samples) > 1 else None
         parts = [
             f"epoch {status.epoch}" + (f"/{self._plan.epochs}" if self._plan.epochs else ""),

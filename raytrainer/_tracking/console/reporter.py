@@ -1,6 +1,6 @@
-"""What a person sees: a live line on a terminal, plain lines elsewhere, and a closing table.
+"""Prints a run's progress: a live line on a terminal, plain lines elsewhere, and a closing table.
 
-Users' text is only ever printed as `Text`, never as markup.
+Text from the user is always printed as `Text`, so that rich never reads it as markup.
 """
 
 import logging
@@ -33,10 +33,12 @@ _MODES = {"sharded": ", optimizer sharded", "main": ", optimizer on rank 0"}
 
 
 class ConsoleReporter(Reporter):
+    """Reports a run on standard output."""
+
     def __init__(
         self, plan: Plan, cluster: Cluster, run: Run, folder: Location, tracking: str | None
     ) -> None:
-        """`tracking` says where to see the run in MLflow."""
+        """`tracking` is the address or command that opens the run in MLflow."""
         self._plan, self._cluster, self._run, self._folder, self._tracking = (
             plan,
             cluster,
@@ -44,7 +46,7 @@ class ConsoleReporter(Reporter):
             folder,
             tracking,
         )
-        self._console = Console(file=cast(TextIO, _Output()), highlight=False)
+        self._console = Console(file=cast(TextIO, _SafeStdout()), highlight=False)
         self._line: ProgressLine | None = None
         self._spinner = Spinner("dots", "Taking the first step")
         self._began = time.monotonic()
@@ -55,8 +57,8 @@ class ConsoleReporter(Reporter):
 
     @contextmanager
     def showing(self) -> Iterator[None]:
-        """Also shows raytrainer's warnings, unless the program has set up logging of its own."""
-        logger, handler = logging.getLogger("raytrainer"), _Warnings(self)
+        """Print the run's header, and show raytrainer's warnings unless the program has set up its own logging."""
+        logger, handler = logging.getLogger("raytrainer"), _WarningHandler(self)
         if not logger.hasHandlers():
             logger.addHandler(handler)
         self.say(f"Run {self._folder.name}", "bold")
@@ -74,29 +76,27 @@ class ConsoleReporter(Reporter):
     def say(self, text: str, style: str = "") -> None:
         self._console.print(Text(text, style), soft_wrap=True)
 
-    def started(self, opening: RunInfo) -> None:
-        self._line = ProgressLine(self._plan, opening.total_steps)
-        where = (
-            "in this process" if self._cluster.workers == 0 else f"on {counted(opening.workers, 'worker')}"
-        )
+    def started(self, info: RunInfo) -> None:
+        self._line = ProgressLine(self._plan, info.total_steps)
+        where = "in this process" if self._cluster.workers == 0 else f"on {counted(info.workers, 'worker')}"
         mode = "" if self._cluster.workers == 0 else _MODES[self._cluster.optimize]
         if self._tracking:
             self.say(f"  MLflow: {self._tracking}", "dim")
-        if opening.finished:
+        if info.finished:
             self._ended_before = True
             self.say(
-                f"Nothing to train: this run ended earlier, at step {opening.step:,} ({opening.finished}). To train "
+                f"Nothing to train: this run ended earlier, at step {info.step:,} ({info.finished}). To train "
                 "more, raise Plan.epochs or Plan.steps. To start over, choose another Run.name.",
                 "yellow",
             )
             return
-        verb = f"Going on from step {opening.step:,}" if opening.step else "Training"
-        self.say(f"{verb} {where} ({opening.device}{mode})")
+        verb = f"Going on from step {info.step:,}" if info.step else "Training"
+        self.say(f"{verb} {where} ({info.device}{mode})")
         if self._console.is_terminal and not self._console.is_dumb_terminal:
-            # In the calling process only steps redraw it, so that it never writes over a debugger's prompt.
-            ticks = self._cluster.workers != 0
+            # With `workers=0`, redraw only after a step, so that the line never overwrites a debugger's prompt.
+            auto_refresh = self._cluster.workers != 0
             self._live = Live(
-                console=self._console, get_renderable=self._render, transient=True, auto_refresh=ticks
+                console=self._console, get_renderable=self._render, transient=True, auto_refresh=auto_refresh
             )
             self._live.start(refresh=True)
 
@@ -179,8 +179,8 @@ class ConsoleReporter(Reporter):
             self._live.stop()
 
 
-class _Output:
-    """Standard output. A terminal that has hung up, or a closed pipe, must not keep the run from saving."""
+class _SafeStdout:
+    """Standard output that ignores write errors, so that a closed terminal or pipe can't prevent a save."""
 
     def __init__(self) -> None:
         self._stream = sys.stdout
@@ -197,7 +197,9 @@ class _Output:
         return getattr(self._stream, name)
 
 
-class _Warnings(logging.Handler):
+class _WarningHandler(logging.Handler):
+    """Prints logged warnings above the live progress line."""
+
     def __init__(self, console: ConsoleReporter) -> None:
         super().__init__(logging.WARNING)
         self._console = console

@@ -15,7 +15,7 @@ from raytrainer._core.settings import Run
 from raytrainer._engine.profile import Profile
 
 _NO_SCORE = re.compile(r"^perf/|/(grad_norm|skipped_steps)$|^train/lr(/|$)")
-_MOST_LAYERS, _MOST_ROWS_FOR_A_METRIC = 40, 20
+_MAX_LAYERS, _MAX_ROWS_PER_METRIC = 40, 20
 
 
 def number(value: float) -> str:
@@ -28,7 +28,7 @@ def closing_table(history: pa.Table, run: Run) -> Table:
     sizes = Counter(map(_metric_of, keys))
     for key in keys:
         if not _NO_SCORE.search(key) and (
-            sizes[_metric_of(key)] <= _MOST_ROWS_FOR_A_METRIC or key == run.monitor
+            sizes[_metric_of(key)] <= _MAX_ROWS_PER_METRIC or key == run.monitor
         ):
             points = history.filter(pc.field("key") == key)
             values, epochs = points["value"], points["epoch"]
@@ -38,26 +38,26 @@ def closing_table(history: pa.Table, run: Run) -> Table:
             style = "bold" if key == (run.monitor or "valid/loss") else ""
             table.add_row(Text(key), *cells, number(values[-1].as_py()), str(epochs[-1]), style=style)
     for metric, size in sizes.items():
-        if size > _MOST_ROWS_FOR_A_METRIC:
+        if size > _MAX_ROWS_PER_METRIC:
             table.add_row(Text(f"{metric}: {size:,} values in Result.metrics"))
     return table
 
 
 def profile_table(profile: Profile, steps: int) -> Table:
     table = plain_table("layer", "forward ms a step", "backward ms a step")
-    slowest = set(sorted(profile.layers, key=lambda layer: -layer[1] - layer[2])[:_MOST_LAYERS])
+    slowest = set(sorted(profile.layers, key=lambda layer: -layer[1] - layer[2])[:_MAX_LAYERS])
     for name, forward, backward in filter(slowest.__contains__, profile.layers):
         table.add_row(Text(name), f"{forward / steps:.3f}", f"{backward / steps:.3f}")
     return table
 
 
 def _metric_of(key: str) -> str:
-    """A metric with several values has a key for each, which ends in its indices."""
+    """Return the metric that a key belongs to, such as `valid/f1` for `valid/f1/2`."""
     return re.sub(r"(/\d+)+$", "", key)
 
 
 def _direction(key: str, run: Run) -> str | None:
-    """Which way is better. Where neither the run nor the name says, no best is claimed."""
+    """Return "min" or "max" for a metric, or None if neither the run's settings nor its name tell."""
     name = key.rpartition("/")[2]
     if run.monitor and name == run.monitor.rpartition("/")[2]:
         return run.mode

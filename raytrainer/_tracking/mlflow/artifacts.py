@@ -1,4 +1,4 @@
-"""An MLflow run's files: its copies of the kept checkpoints, on their way there and back."""
+"""Uploads, lists, downloads and deletes the artifacts of an MLflow run."""
 
 import os
 import tempfile
@@ -14,18 +14,20 @@ CHECKPOINTS = "checkpoints"
 
 
 class NotDeletedError(Exception):
-    """The store answers, but it has kept a checkpoint that it was told to delete."""
+    """The artifact store is reachable, but did not delete a checkpoint when asked to."""
 
 
 class Artifacts:
+    """The artifacts of one MLflow run, including its copies of checkpoints."""
+
     def __init__(self, uri: str, destination: Destination) -> None:
         from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-        # Not the client, which can't delete artifacts.
+        # `MlflowClient` can't delete artifacts, so use the repository directly.
         self._repository = get_artifact_repository(uri, tracking_uri=destination.uri)
 
     def whole_checkpoints(self) -> list[str]:
-        """Newest first."""
+        """Return the names of the completely uploaded checkpoints, newest first."""
         return newest_first(name for name, whole in self._checkpoints.items() if whole)
 
     def upload(self, file: Location, folder: str) -> None:
@@ -36,7 +38,11 @@ class Artifacts:
             self._repository.log_artifact(local.path, folder)
 
     def upload_checkpoint(self, folder: Location, between_files: Callable[[], None]) -> None:
-        """Skips the files that an earlier try sent. Sending them again would pass for progress for ever."""
+        """Upload the files of a checkpoint that MLflow still lacks.
+
+        Files from an earlier try are skipped. Sending them again would count as progress, so a failing upload
+        would never time out.
+        """
         target = f"{CHECKPOINTS}/{folder.name}"
         sent = self._sizes(target) if folder.name in self._checkpoints else {}
         self._checkpoints[folder.name] = False
@@ -47,10 +53,10 @@ class Artifacts:
         self._checkpoints[folder.name] = True
 
     def prune(self, kept: Sequence[str]) -> None:
-        """Delete the copies that came before the newest kept checkpoint, which must be whole here.
+        """Delete the copies that are older than the newest kept checkpoint and are not kept themselves.
 
-        A later attempt's copies stay, since this driver may have been superseded without knowing it yet.
-        So does a whole copy of a later step, which may be the last of its kind.
+        That checkpoint must be completely uploaded. Copies from a later attempt stay, since a newer driver may
+        have taken over. So does a complete copy of a later step, which may be the only one left.
         """
         names = newest_first({*self._checkpoints, kept[-1]})
         ahead = {name for name in self.whole_checkpoints() if step_of(name) > step_of(kept[-1])}
@@ -65,19 +71,19 @@ class Artifacts:
         folder, cause = f"{CHECKPOINTS}/{name}", ""
         try:
             self._repository.delete_artifacts(folder)
-        except Exception as error:  # in an outage, the listing below raises too
+        except Exception as error:  # In an outage, the listing below raises too.
             cause = f" ({type(error).__name__}: {error})"
-        if left := self._sizes(folder):  # some stores ignore a deletion without an error
+        if left := self._sizes(folder):  # Some stores silently ignore a deletion.
             self._checkpoints[name] = MANIFEST in left
             raise NotDeletedError(f"{folder}{cause}")
         del self._checkpoints[name]
 
     @cached_property
     def _checkpoints(self) -> dict[str, bool]:
-        """Each folder, and whether it is whole."""
+        """Map each checkpoint folder in MLflow to whether it is complete."""
         return {name: MANIFEST in self._sizes(f"{CHECKPOINTS}/{name}") for name in self._sizes(CHECKPOINTS)}
 
     def _sizes(self, folder: str) -> dict[str, int | None]:
-        """The size of each entry, by its name. A folder has none."""
+        """Map each entry of a folder to its size, or to None for a subfolder."""
         entries = self._repository.list_artifacts(folder)
         return {os.path.basename(entry.path): entry.file_size for entry in entries}

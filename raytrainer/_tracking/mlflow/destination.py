@@ -1,4 +1,4 @@
-"""Which MLflow store a run goes to. Deciding that needs no MLflow."""
+"""Decides which MLflow store and experiment a run goes to, without importing MLflow."""
 
 import logging
 import os
@@ -45,6 +45,8 @@ def import_mlflow() -> Any:
 
 @dataclass(frozen=True)
 class Destination:
+    """An MLflow tracking URI and the name of an experiment."""
+
     uri: str
     experiment: str
 
@@ -62,7 +64,7 @@ class Destination:
         return destination
 
     def for_logging(self) -> Self:
-        """With an experiment's name that the store takes. Reading from a store needs none."""
+        """Return the destination with an experiment name that the store accepts. Only writing needs one."""
         if not _DATABRICKS.match(self.uri):
             return self
         if not re.fullmatch(r"(/[^/]+)+", self.experiment):
@@ -76,7 +78,7 @@ class Destination:
 
     @property
     def database(self) -> Path | None:
-        """The file of an embedded store."""
+        """The SQLite file of a local store, or None for any other store."""
         if not self.uri.startswith(_SQLITE):
             return None
         return Path(unquote(self.uri.removeprefix(_SQLITE).partition("?")[0])).absolute()

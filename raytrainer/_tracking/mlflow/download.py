@@ -1,4 +1,4 @@
-"""The checkpoints behind a `runs:/` URI."""
+"""Downloads the checkpoints that a `runs:/` URI names."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -30,7 +30,7 @@ _SENT_UNDER = {
 
 
 class Download:
-    """`runs:/<run id>/checkpoints/<name>`, or `runs:/<run id>` for the newest."""
+    """A checkpoint fetched from `runs:/<run id>/checkpoints/<name>`, or the newest from `runs:/<run id>`."""
 
     def __init__(self, uri: str, destination: Destination, scratch: str) -> None:
         self._uri, self._destination, self._scratch = uri, destination, scratch
@@ -39,20 +39,21 @@ class Download:
             raise CheckpointError(
                 f"{uri} is an MLflow model. Open it with mlflow.pyfunc.load_model, or pass a checkpoint."
             )
-        run = self._ask(lambda: import_mlflow().MlflowClient(destination.uri).get_run(run_id))
-        self._artifacts = self._ask(lambda: Artifacts(run.info.artifact_uri, destination))
-        self.names = self._ask(self._artifacts.whole_checkpoints)
+        run = self._call_mlflow(lambda: import_mlflow().MlflowClient(destination.uri).get_run(run_id))
+        self._artifacts = self._call_mlflow(lambda: Artifacts(run.info.artifact_uri, destination))
+        self.names = self._call_mlflow(self._artifacts.whole_checkpoints)
         if path in ("", CHECKPOINTS) and self.names:
             path = f"{CHECKPOINTS}/{self.names[0]}"
         if path.partition("/")[0] in ("", CHECKPOINTS) and path.partition("/")[2] not in self.names:
             held = ", ".join(self.names) or "none"
             raise CheckpointError(
-                f"Can't fetch {uri}. Its run's whole checkpoints in MLflow are: {held}.{_why_so_few(run.data.tags)}"
+                f"Can't fetch {uri}. Its run's whole checkpoints in MLflow are: {held}."
+                f"{_explain_missing(run.data.tags)}"
             )
         self.checkpoint = self._fetch(path)
 
     def kept(self) -> dict[str, Checkpoint]:
-        """By name: the checkpoint, and those of its run's best and recent ones that MLflow has."""
+        """Return this checkpoint, and its run's best and recent ones that MLflow has, by name."""
         kept = self.checkpoint.manifest["kept"]
         own, others = kept["recent"][-1], {kept["best"], *kept["recent"]}.intersection(self.names)
         return {name: self._fetch(f"{CHECKPOINTS}/{name}") for name in others - {own}} | {
@@ -60,10 +61,10 @@ class Download:
         }
 
     def _fetch(self, path: str) -> Checkpoint:
-        return open_checkpoint(self._ask(lambda: self._artifacts.download(path, self._scratch)))
+        return open_checkpoint(self._call_mlflow(lambda: self._artifacts.download(path, self._scratch)))
 
-    def _ask(self, call: Callable[[], T]) -> T:
-        """A server that is down blocks a call for minutes."""
+    def _call_mlflow(self, call: Callable[[], T]) -> T:
+        """Make a call in the background and log reminders, since a server that is down blocks it for minutes."""
         server, answer = redact(self._destination.uri), in_background(call)
         remind = reminding(lambda: None, self._uri, f"If that is unexpected, check MLflow at {server}.")
         while not wait([answer], timeout=0.1).done:
@@ -76,7 +77,7 @@ class Download:
         return answer.result()
 
 
-def _why_so_few(tags: dict[str, str]) -> str:
+def _explain_missing(tags: dict[str, str]) -> str:
     if (setting := tags.get(LOG_CHECKPOINTS_TAG)) not in _SENT_UNDER:
         return ""
     return (

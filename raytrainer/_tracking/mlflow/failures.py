@@ -1,4 +1,4 @@
-"""Tells the user what MLflow has not taken, with one warning for each cause."""
+"""Warns the user of what could not be sent to MLflow."""
 
 import logging
 import math
@@ -16,17 +16,19 @@ _FORGET_SECONDS = 600.0  # A cause that comes back after this long gets a new wa
 
 
 class FailureLog:
+    """Logs one warning for each cause of failure, however many senders meet it."""
+
     def __init__(self, uri: str, name: str) -> None:
         self._uri = redact(uri)
         self._remedy = (
             f"running it again under the name {name!r} sends the missing points, checkpoints and model."
         )
         self._last_seen: dict[str, float] = {}
-        """For each kind of failure that has had a warning: when it last happened."""
+        """When each kind of failure that was already reported last happened."""
         self._lock = threading.Lock()
 
     def note_failure(self, sender: Sender) -> None:
-        """Only a sender's second failure gets a warning, since a single one is no news."""
+        """Warn at a sender's second failure. A single failure is usually transient."""
         with self._lock:
             is_known, is_second = self._is_known(sender), sender.failures_while_behind == 2
             if is_known or is_second:
@@ -38,7 +40,7 @@ class FailureLog:
             )
 
     def note_missing(self, senders: Sequence[Sender], *, urgent: bool) -> None:
-        """At the run's end. Unless it is urgent, this is no warning if each failure has had one."""
+        """Report what MLflow lacks at the end of the run. It is a warning only if urgent or not yet reported."""
         unknown = [sender for sender in senders if not self._is_known(sender)]
         causes = [_cause_of(sender) for sender in unknown if sender.error] or ["no answer in time"]
         log.log(
@@ -59,6 +61,6 @@ def _cause_of(sender: Sender) -> str:
 
 
 def _kind_of_failure(sender: Sender) -> str:
-    """The error without its paths and memory addresses, in which failures with one cause differ."""
+    """Return the error without paths and memory addresses, so that failures with one cause compare equal."""
     words = f"{type(sender.error).__name__}: {sender.error}".split()
     return " ".join(word for word in words if not re.search("/|0x", word))

@@ -1,4 +1,4 @@
-"""Makes MLflow's copies of a run's checkpoints follow those in its storage."""
+"""Keeps MLflow's copies of a run's checkpoints in sync with the run's storage."""
 
 import logging
 from collections.abc import Callable
@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 
 class CheckpointMirror:
+    """Uploads the wanted checkpoints to MLflow, and deletes the copies that they replace."""
+
     def __init__(self, store: RunStore) -> None:
         self.wanted: list[Location] = []
         """The checkpoints that MLflow should hold, oldest first. They may change during an update."""
@@ -22,14 +24,15 @@ class CheckpointMirror:
     def update(self, artifacts: Artifacts, after_a_file: Callable[[], None]) -> None:
         while wanted := self.wanted:
             missing = [folder for folder in wanted if folder.name not in artifacts.whole_checkpoints()]
-            for folder in missing[-1:]:  # the newest, so that a slow server skips the others
+            # Upload the newest first, so that a slow server skips outdated ones.
+            for folder in missing[-1:]:
                 try:
                     with self._store.holding(folder.name):
                         artifacts.upload_checkpoint(folder, after_a_file)
                 except (CheckpointError, OSError):
                     if (folder / MANIFEST).exists():
                         raise
-                    return  # retention was quicker, so a newer checkpoint is on its way
+                    return  # Retention has deleted it, so a newer checkpoint is coming.
             self._prune(artifacts, wanted)
             if len(missing) <= 1:
                 return

@@ -24,12 +24,14 @@ _TO_SERVE = ("cloudpickle", "numpy", "pandas", "pyarrow", "safetensors", "torch"
 
 @dataclass(frozen=True)
 class PackedTask:
+    """A pickled `make_task`, with the top-level modules that it imports."""
+
     pickled: bytes
     imports: frozenset[str]
 
     @classmethod
     def of(cls, make_task: Callable[[], Any]) -> Self:
-        """The user's own modules go in by value, as far as the task refers to them."""
+        """Pickle `make_task`. The code that it uses from the user's own modules is included by value."""
         pickle_modules_by_name()
         own = set(_users_modules(make_task)) - cloudpickle.list_registry_pickle_by_value()
         pickler = _Pickler(content := io.BytesIO())
@@ -50,7 +52,7 @@ class PackedTask:
         return cls(content.getvalue(), frozenset(pickler.imports))
 
     def requirements(self) -> list[str]:
-        """Without raytrainer, whose code goes into the model."""
+        """Return pinned pip requirements. raytrainer isn't one, since its code is copied into the model."""
         providers = importlib.metadata.packages_distributions()
         names = {name for module in self.imports - {PACKAGE.name} for name in providers.get(module, ())}
         versions = {name: importlib.metadata.version(name) for name in sorted({*names, *_TO_SERVE})}
@@ -58,7 +60,7 @@ class PackedTask:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Notes what the pickle will import, and keeps credentials out of it."""
+    """A pickler that records the modules that the pickle will import, and refuses credentials."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -78,12 +80,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _is_credential(name: str, text: str) -> bool:
-    is_a_word = name.lower() == "token" and len(text) < 16  # as in a vocabulary
+    is_a_word = name.lower() == "token" and len(text) < 16  # A short "token" is probably from a vocabulary.
     return bool(text) and not is_a_word and redact_param(name, text) != text
 
 
 def _users_modules(make_task: Any) -> list[str]:
-    """Those under the working directory or beside the task's own code, unless they were installed there."""
+    """Return the modules under the working directory or beside the task's code, except installed packages."""
     while isinstance(make_task, functools.partial):
         make_task = make_task.func
     home = sys.modules.get(str(getattr(make_task, "__module__", "")).partition(".")[0])

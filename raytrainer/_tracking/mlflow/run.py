@@ -1,4 +1,4 @@
-"""One MLflow run. Any call may block or raise, so only the tracker's threads make them."""
+"""Reads and writes one MLflow run. Any call may block or raise, so only background threads use it."""
 
 import hashlib
 import os
@@ -26,29 +26,30 @@ from raytrainer._tracking.mlflow.signature import LoggedColumns
 
 IDENTITY_TAG = "raytrainer.identity"
 MOST_POINTS_PER_CALL = 1000
-_MOST_PARAMS_PER_CALL = 100
-_LONGEST_KEY, _LONGEST_VALUE = 250, 6000
+_MAX_PARAMS_PER_CALL = 100
+_MAX_KEY_LENGTH, _MAX_VALUE_LENGTH = 250, 6000
 _MODEL = "model"
 _CHECKPOINT_TAG = "raytrainer.checkpoint"
-_AS_MODEL_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on GenAI traces
+# Without this tag, MLflow's UI opens the experiment on its GenAI traces.
+_AS_MODEL_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 
 
 def accepted_key(key: str) -> str:
-    """A name that MLflow takes. A changed one gets a suffix, so that `acc@1` and `acc#1` stay apart."""
+    """Return a key that MLflow accepts. A changed key gets a hash, so that `acc@1` and `acc#1` stay distinct."""
     parts = [re.sub(r"[^\w.\- :]|^\.", "_", part) or "_" for part in key.split("/")]
-    if (safe := "/".join(parts)) == key and len(key) <= _LONGEST_KEY:
+    if (safe := "/".join(parts)) == key and len(key) <= _MAX_KEY_LENGTH:
         return key
-    return f"{safe[: _LONGEST_KEY - 7]}-{hashlib.blake2b(key.encode(), digest_size=3).hexdigest()}"
+    return f"{safe[: _MAX_KEY_LENGTH - 7]}-{hashlib.blake2b(key.encode(), digest_size=3).hexdigest()}"
 
 
 def is_bad_request(error: Exception) -> bool:
-    """Whether MLflow is up, and objects to what it was sent."""
+    """Return whether MLflow is up, but rejected the request as invalid."""
     is_mlflows = isinstance(error, import_mlflow().MlflowException)
     return is_mlflows and error.get_http_status_code() == HTTPStatus.BAD_REQUEST  # type: ignore[attr-defined]
 
 
 class MlflowRun:
-    """Finds or makes the MLflow run, and learns how far it has got. Each thread has its own."""
+    """A connection to one MLflow run, which it finds or creates. Each thread has its own."""
 
     def __init__(self, destination: Destination, name: str, identity: str, known_id: str | None) -> None:
         self._mlflow, self._destination = import_mlflow(), destination
@@ -57,12 +58,12 @@ class MlflowRun:
         self.id: str = run.info.run_id
         self._experiment_id, self._artifact_uri = run.info.experiment_id, run.info.artifact_uri
         self._params: dict[str, str] = run.data.params
-        # MLflow can't delete a point, so replayed steps are skipped by a high-water mark for each key.
-        self._marks = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+        # MLflow can't delete a point, so remember each key's last step and skip replayed steps.
+        self._last_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
 
     @cached_property
     def artifacts(self) -> Artifacts:
-        """Opened on first use, so that an artifact store that can't be opened holds up no points."""
+        """The run's artifacts. They are opened lazily, so that a broken artifact store doesn't block metrics."""
         return Artifacts(self._artifact_uri, self._destination)
 
     def set_status(self, status: str) -> None:
@@ -72,10 +73,10 @@ class MlflowRun:
             self._client.set_terminated(self.id, status, end_time=int(time.time() * 1000))
 
     def log_params(self, params: Mapping[str, str], step: int) -> None:
-        """A param can't change in MLflow, so a changed one is added under the step that it changed at."""
+        """Log params. MLflow's params are immutable, so a changed one is logged as `<name>.from_step_<step>`."""
         new = {}
         for name, value in params.items():
-            key, value = accepted_key(name), value[:_LONGEST_VALUE]
+            key, value = accepted_key(name), value[:_MAX_VALUE_LENGTH]
             later = sorted(
                 (int(k.rpartition("_")[2]), k) for k in self._params if k.startswith(f"{key}.from_step_")
             )
@@ -85,11 +86,11 @@ class MlflowRun:
             self._mlflow.entities.Param(key, value) for key, value in new.items() if key not in self._params
         ]
         failures = []
-        for start in range(0, len(entities), _MOST_PARAMS_PER_CALL):
-            batch = entities[start : start + _MOST_PARAMS_PER_CALL]
+        for start in range(0, len(entities), _MAX_PARAMS_PER_CALL):
+            batch = entities[start : start + _MAX_PARAMS_PER_CALL]
             try:
                 self._client.log_batch(self.id, params=batch, synchronous=True)
-            except self._mlflow.MlflowException:  # one refused param loses its whole batch
+            except self._mlflow.MlflowException:  # One rejected param fails its whole batch.
                 for param in batch:
                     try:
                         self._client.log_batch(self.id, params=[param], synchronous=True)
@@ -99,21 +100,21 @@ class MlflowRun:
             raise failures[0]
 
     def set_tag(self, key: str, value: str) -> None:
-        self._client.set_tag(self.id, key, value[:_LONGEST_VALUE], synchronous=True)
+        self._client.set_tag(self.id, key, value[:_MAX_VALUE_LENGTH], synchronous=True)
 
     def log_points(self, points: Iterable[Point]) -> None:
-        marks, metrics = dict(self._marks), []
+        last_steps, metrics = dict(self._last_steps), []
         for point in points:
             key = accepted_key(point.key)
-            if point.step > marks.get(key, -1):
-                marks[key] = point.step
+            if point.step > last_steps.get(key, -1):
+                last_steps[key] = point.step
                 metrics.append(self._mlflow.entities.Metric(key, point.value, point.time_ms, point.step))
         if metrics:
             self._client.log_batch(self.id, metrics=metrics, synchronous=True)
-        self._marks = marks
+        self._last_steps = last_steps
 
     def log_model(self, task: PackedTask, folder: Location, columns: LoggedColumns) -> None:
-        """Once for each checkpoint. `runs:/<id>/model` then gives the newest."""
+        """Log a checkpoint as a model, unless that was done before. `runs:/<id>/model` names the newest."""
         client = self._client
         mine = client.search_logged_models([self._experiment_id], f"source_run_id = '{self.id}'")
         model = next((each for each in mine if each.tags.get(_CHECKPOINT_TAG) == folder.name), None)
@@ -148,7 +149,7 @@ class MlflowRun:
         return self._mlflow.MlflowClient(self._destination.uri)
 
     def _reopen(self, run_id: str) -> Any:
-        """None if the run is gone. A search might not yet show a run that has just been created."""
+        """Fetch the run by its id, or None if it is gone. A search might miss a run that was just created."""
         with suppress(self._mlflow.MlflowException):
             if (run := self._client.get_run(run_id)).info.lifecycle_stage == "active":
                 return run

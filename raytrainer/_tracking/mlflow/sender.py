@@ -8,14 +8,15 @@ from raytrainer._tracking.mlflow.run import MlflowRun
 
 Call = Callable[[MlflowRun], None]
 
-_BATCH_SECONDS, _LONGEST_RETRY_SECONDS = 2.0, 15.0
+_BATCH_SECONDS, _MAX_RETRY_SECONDS = 2.0, 15.0
 _MAX_REFUSALS = 3
 
 
 class Sender:
-    """Sends one kind of thing, so that a call that hangs holds up no other kind.
+    """Sends one kind of data to MLflow on its own thread, so that a hung call blocks no other kind.
 
-    A call that fails goes to the back of the queue. The next one gets a new `MlflowRun`, which knows what has arrived.
+    A call that fails moves to the back of the queue. The next call gets a new `MlflowRun`, which reads back
+    what MLflow has received.
     """
 
     def __init__(
@@ -27,7 +28,7 @@ class Sender:
         self.failures_while_behind = 0
         """Failures since every call in the queue last succeeded."""
         self._refusals = 0
-        """Failures since the last progress, for which the server was up."""
+        """Failures since the last progress during which the server was reachable."""
         self._connect, self._on_failure = connect, on_failure
         self._run: MlflowRun | None = None
         self._calls: dict[Hashable, Call] = {}
@@ -41,7 +42,7 @@ class Sender:
         return bool(self._calls)
 
     def submit(self, key: Hashable, call: Call) -> None:
-        """Replaces a waiting call that has the same key."""
+        """Queue a call. It replaces any waiting call that has the same key."""
         with self._lock:
             if not self._calls:
                 self._active_at = time.monotonic()
@@ -51,23 +52,23 @@ class Sender:
             self._wake.set()
 
     def start(self) -> None:
-        """Does nothing if the thread is running already, or has nothing to send."""
+        """Start the thread, unless it is already running or has nothing to send."""
         if self._thread is None and self._calls:
             self._thread = threading.Thread(target=self._work, name="raytrainer-mlflow", daemon=True)
             self._thread.start()
 
     def note_progress(self) -> None:
-        """A long call reports each part of its work that has arrived."""
+        """Reset the timeout. A long call does this after each part of its work."""
         self._active_at, self._refusals = time.monotonic(), 0
 
     def hurry(self) -> None:
-        """The run has ended. What has been refused all along gets one more try."""
+        """Send without delay, since the run has ended. A call that was always rejected gets one more try."""
         self._active_at, self._hurried = time.monotonic(), True
         self._refusals = min(self._refusals, _MAX_REFUSALS - 1)
         self._wake.set()
 
     def is_worth_waiting_for(self, patience: float, upload_seconds: float = 0.0) -> bool:
-        """False once all is sent, the server keeps refusing, or `patience` seconds pass without progress."""
+        """Return False once all is sent, the server keeps rejecting, or `patience` seconds pass idly."""
         allowed = patience + (upload_seconds if self._run else 0.0)
         in_time = time.monotonic() - self._active_at < allowed
         return self.busy and not self.stopped and self._refusals < _MAX_REFUSALS and in_time
@@ -90,7 +91,7 @@ class Sender:
                 self._refusals += self._run is not None and was_hurried == self._hurried
                 self._run = None
             delay = _BATCH_SECONDS * (1 if self._hurried else max(1, self.failures_while_behind))
-            self._wake.wait(min(delay, _LONGEST_RETRY_SECONDS))
+            self._wake.wait(min(delay, _MAX_RETRY_SECONDS))
 
     def _send_queued(self) -> None:
         with self._lock:
@@ -102,7 +103,7 @@ class Sender:
                 return
             with self._lock:
                 call = self._calls[key]
-                # It moves to the back. The queue is replaced whole, so that it never looks empty to a reader.
+                # Move the call to the back. Replacing the dict in one step means that it never looks empty.
                 self._calls = {k: each for k, each in self._calls.items() if k != key} | {key: call}
             call(self._run)
             self.note_progress()

@@ -1,4 +1,4 @@
-"""A logged model's signature.
+"""Builds the signature of a logged model.
 
 Every input has the type `any`, since MLflow enforces input types, and each narrower one refuses ordinary rows:
 - `double` refuses Python's integers, and `long` refuses a column with missing values.
@@ -28,13 +28,13 @@ _OUTPUT_TYPES = (
 
 
 class LoggedColumns:
-    """What a logged model records of its columns. Both parts are None where the columns aren't known."""
+    """The input schema and signature of a logged model. Both are None if its columns aren't known."""
 
     def __init__(self, columns: ModelColumns | None) -> None:
         self._columns = columns
         self.inputs = columns.inputs if columns else None
 
-    @cached_property  # so that a retried upload doesn't warn again
+    @cached_property  # Caching keeps a retried upload from warning again.
     def signature(self) -> Any:
         try:
             return self._columns and _signature_of(self._columns)

@@ -1,7 +1,8 @@
-"""Mirrors the run to MLflow from background threads.
+"""Mirrors a run to MLflow from background threads.
 
-Storage is the truth. Each kind of thing has a `Sender` of its own, which starts over from what MLflow really holds
-after any failure. So an outage delays points but never loses or doubles one, and a refused upload delays none.
+The run's storage is the source of truth. Each kind of data has its own `Sender`, which after a failure resumes
+from what MLflow holds. So an outage delays metrics but never loses or duplicates them, and a rejected upload
+doesn't delay them.
 """
 
 import importlib
@@ -51,10 +52,12 @@ _QUIET_SECONDS = 10.0
 
 
 class _StoppedError(Exception):
-    """The run no longer waits for the call that raises this."""
+    """Ends a long call for which the run has stopped waiting."""
 
 
 class Tracker(Reporter):
+    """The reporter that sends a run's metrics, params, checkpoints and model to MLflow."""
+
     def __init__(
         self,
         destination: Destination,
@@ -68,8 +71,8 @@ class Tracker(Reporter):
         self._identity: str | None = None
         self._history: deque[pa.RecordBatch] = deque()
         self._points: deque[Point] = deque()
-        self._set_aside: dict[str, list[Point]] = {}
-        """By key: the points of a batch that MLflow refused, and the later points of those keys."""
+        self._rejected: dict[str, list[Point]] = {}
+        """The points of batches that MLflow rejected, and all later points of the same keys, by key."""
         self._kept: list[Location] = []
         self._mirror, self._columns = CheckpointMirror(store), LoggedColumns(None)
         self._failures = FailureLog(destination.uri, store.folder.name)
@@ -80,23 +83,23 @@ class Tracker(Reporter):
         self._connecting = threading.Lock()
 
     def warm_up(self) -> None:
-        with suppress(Exception):  # a sender meets it again, and reports it
+        with suppress(Exception):  # A sender will meet the same error, and report it.
             import_mlflow()
             if self._destination.database:
                 importlib.import_module("mlflow.store.tracking.sqlalchemy_store")
 
-    def started(self, opening: RunInfo) -> None:
-        self._identity, params = opening.identity, _params(opening.facts)
+    def started(self, info: RunInfo) -> None:
+        self._identity, params = info.identity, _params(info.facts)
         self._submit("status", lambda run: run.set_status("RUNNING"))
-        self._submit("params and tags", lambda run: run.log_params(params, opening.step))
+        self._submit("params and tags", lambda run: run.log_params(params, info.step))
         self._set_tag(STORAGE_TAG, str(self._store.folder))
         self._set_tag(LOG_CHECKPOINTS_TAG, self._log_checkpoints)
-        self._set_tag("raytrainer.workers", str(self._cluster.workers or opening.workers))
+        self._set_tag("raytrainer.workers", str(self._cluster.workers or info.workers))
         self._set_tag("raytrainer.optimize", self._cluster.optimize)
-        self._set_tag("raytrainer.device", opening.device)
-        self._history += opening.history.to_batches(MOST_POINTS_PER_CALL)
+        self._set_tag("raytrainer.device", info.device)
+        self._history += info.history.to_batches(MOST_POINTS_PER_CALL)
         self.logged([])
-        self.saved(opening.checkpoints)
+        self.saved(info.checkpoints)
         for sender in self._senders.values():
             sender.start()
 
@@ -124,7 +127,8 @@ class Tracker(Reporter):
 
     def ended(self, outcome: Outcome, result: Result) -> None:
         try:
-            if self._identity is not None and outcome in _STATUS:  # else the run is a newer driver's
+            # Otherwise the run never started, or a newer driver now owns it.
+            if self._identity is not None and outcome in _STATUS:
                 self._submit_last_uploads(outcome, result)
                 self._flush(outcome)
                 self._report_missing()
@@ -138,7 +142,7 @@ class Tracker(Reporter):
             call(run)
 
         self._senders[what].submit(key, unless_superseded)
-        if self._identity is not None:  # the first regrouping can come before the start
+        if self._identity is not None:  # A regrouping can come before `started`.
             self._senders[what].start()
 
     def _set_tag(self, key: str, value: str) -> None:
@@ -157,51 +161,51 @@ class Tracker(Reporter):
         if self._log_checkpoints == "best_and_last" and outcome != "aborted":
             self._copy_checkpoints(chosen)
         if (model := self._model) and chosen and outcome == "finished":
-            best = chosen[0]  # the best is never newer than the last
+            best = chosen[0]  # The list is oldest first, and the best is never newer than the last.
             self._submit("model", lambda run: run.log_model(model, best, self._columns))
 
     def _connect(self) -> MlflowRun:
-        with self._connecting:  # or two senders would each create the run
+        with self._connecting:  # Without the lock, two senders could each create the run.
             limit_retries_on_this_thread()
             run = MlflowRun(self._destination, self._store.folder.name, str(self._identity), self.run_id)
             self.run_id = run.id
             return run
 
     def _send_points(self, run: MlflowRun) -> None:
-        """Nothing leaves a queue until MLflow has it."""
+        """Send the queued points. Each stays in its queue until MLflow has it."""
         while self._history:
-            self._send_or_set_aside(run, [Point(**row) for row in self._history[0].to_pylist()])
+            self._send_batch(run, [Point(**row) for row in self._history[0].to_pylist()])
             self._history.popleft()
             self._note_progress("points")
         for left in range(len(self._points), 0, -MOST_POINTS_PER_CALL):
             batch = [self._points[index] for index in range(min(left, MOST_POINTS_PER_CALL))]
-            self._send_or_set_aside(run, batch)
+            self._send_batch(run, batch)
             for _ in batch:
                 self._points.popleft()
             self._note_progress("points")
-        self._send_key_by_key(run)
+        self._retry_rejected(run)
 
-    def _send_or_set_aside(self, run: MlflowRun, points: list[Point]) -> None:
-        """One refused key loses its whole batch, so it must not stay at the front of the queue."""
+    def _send_batch(self, run: MlflowRun, points: list[Point]) -> None:
+        """Send a batch, or set it aside if MLflow rejects it, so that one bad key can't block the queue."""
         try:
-            run.log_points(point for point in points if point.key not in self._set_aside)
-            unsent = [point for point in points if point.key in self._set_aside]
+            run.log_points(point for point in points if point.key not in self._rejected)
+            unsent = [point for point in points if point.key in self._rejected]
         except Exception as error:
             if not is_bad_request(error):
                 raise
             unsent = points
         for point in unsent:
-            self._set_aside.setdefault(point.key, []).append(point)
+            self._rejected.setdefault(point.key, []).append(point)
 
-    def _send_key_by_key(self, run: MlflowRun) -> None:
+    def _retry_rejected(self, run: MlflowRun) -> None:
         refusals = []
-        for key, points in list(self._set_aside.items()):
+        for key, points in list(self._rejected.items()):
             try:
                 while points:
                     run.log_points(points[:MOST_POINTS_PER_CALL])
                     del points[:MOST_POINTS_PER_CALL]
                     self._note_progress("points")
-                del self._set_aside[key]
+                del self._rejected[key]
             except Exception as error:
                 if not is_bad_request(error):
                     raise
@@ -210,7 +214,7 @@ class Tracker(Reporter):
             raise ValueError(refusals[0])
 
     def _note_progress(self, what: str) -> None:
-        """Called between the parts of a long call, which it ends if the run no longer waits."""
+        """Record progress between the parts of a long call, or end the call if the run has stopped waiting."""
         if self._senders[what].stopped:
             raise _StoppedError
         self._senders[what].note_progress()
@@ -247,7 +251,7 @@ class Tracker(Reporter):
         wait_for(senders, patience)
 
     def _upload_seconds(self) -> float:
-        """How long the largest upload would take on a slow link. The model is a single upload."""
+        """Estimate how long the largest upload would take on a slow link. The model counts as one upload."""
         with suppress(CheckpointError):
             sizes = [(folder / name).size() or 0 for folder in self._kept[-1:] for name in folder.children()]
             return (sum(sizes) if self._model else max(sizes, default=0)) / _SLOW_BYTES_PER_SECOND
@@ -259,10 +263,10 @@ class Tracker(Reporter):
             self._failures.note_missing(missing, urgent=urgent)
 
 
-def _params(facts: dict[str, Any]) -> dict[str, str]:
-    """The plan, the user's params, the optimizers' settings and the data's size."""
+def _params(fingerprint: dict[str, Any]) -> dict[str, str]:
+    """Return the MLflow params: the plan, the user's params, the optimizers' settings and the data's size."""
     params = {}
-    for key, value in facts.items():
+    for key, value in fingerprint.items():
         if key.startswith("data."):
             params[f"{key}.rows"] = str(value.get("rows", "streamed"))
         elif isinstance(value, dict) and not key.startswith("model."):

@@ -92,7 +92,7 @@ def test_without_rays_private_calls_a_run_only_loses_features_and_says_which(fit
     monkeypatch.setattr(internals, "execute", lambda dataset: execute(Public(dataset)))
     result = fit(Mlp, ray.data.from_arrow(table()).map_batches(lambda rows: rows), workers=2)
     assert_matches_plain(result, Mlp, plain_loop(Mlp, table()))
-    with internals.starting_privately(), internals.keeping_tune_waiting() as in_a_trial:
+    with internals.starting_privately(), internals.delaying_tune_shutdown() as in_a_trial:
         assert (in_a_trial, internals.number_of_this_block()) == (False, 0)
     warnings = [each for each in caplog.messages if "lacks a private call" in each]
     assert len(warnings) == len(set(warnings))
