@@ -177,7 +177,7 @@ def loader_rates(fashion: Path, scratch: Path, epochs: int) -> dict[str, float]:
         "label", lambda rows: rows["data"][:, 0, 0], batch_format="numpy"
     )
     held, lazy = held.materialize(), held.materialize().map_batches(lambda rows: rows, batch_size=None)
-    readers.RayHost.room = 0  # so that the file streams
+    readers.RayHost.max_loaded_bytes = 0  # so that the file streams
     contenders = {
         "iter_torch_batches, materialized": lambda _: lambda epoch: held.iter_torch_batches(batch_size=64),
         "raytrainer, materialized": partial(our_batches, held),

@@ -1,4 +1,4 @@
-"""The public way to say how files are read."""
+"""The public class that describes data files."""
 
 import pyarrow as pa
 
@@ -7,8 +7,8 @@ from raytrainer._data.sources import read_whole
 
 
 class Files(Options):
-    """Files as data, with what their paths leave open: the format, the columns, or how to read the cells."""
+    """Data files, with options for how to read them, such as the format, the columns and their types."""
 
     def read(self) -> pa.Table:
-        """All rows in one table, as training would see them. It needs no cluster."""
+        """Returns all rows in one table, as training would see them. It needs no cluster."""
         return read_whole(self)

@@ -17,7 +17,7 @@ from raytrainer._core.reminder import awaiting_data
 from raytrainer._core.settings import Cluster, Plan
 from raytrainer._core.task_errors import as_task_error
 from raytrainer._data.feed import IndexedFeed, check_not_empty
-from raytrainer._data.files import Listed
+from raytrainer._data.files import UnscannedFiles
 from raytrainer._data.opening import LocalLauncher
 from raytrainer._data.sources import RayDataset, Source, columns_of, resolve
 from raytrainer._data.splits import for_prediction, held_to, read_like
@@ -120,8 +120,8 @@ def predict(
     own = runtime.connect_for_good(cluster)
     with ExitStack() as stack:
         if cluster.workers != 0:
-            if isinstance(source, Listed):
-                source = source.survey(RayHost(stack, awaiting_data(lambda: None), None).map)
+            if isinstance(source, UnscannedFiles):
+                source = source.scan(RayHost(stack, awaiting_data(lambda: None), None).map)
                 check_not_empty(source.rows, "prediction")
             placement = place_predictors(cluster, runtime.capacity(own=own))
             return predictions(

@@ -1,4 +1,4 @@
-"""Arrow columns as the NumPy arrays that `collate` is given, and back."""
+"""Converts between Arrow columns and the NumPy arrays that `collate` receives."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,12 +11,13 @@ import pyarrow.compute as pc
 from raytrainer._data.extension_types import JSON, NESTED
 
 _EXACT_IN_FLOAT64 = 2**53
-_MAX_DIMENSIONS = 8  # each level of ragged lists doubles the work, so deeper ones stay lists
+# Each level of ragged lists doubles the work, so deeper lists stay Python lists.
+_MAX_DIMENSIONS = 8
 _NO_ARROW_TYPE = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 
 def to_numpy(column: pa.Array) -> np.ndarray:
-    """A writable array. Lists of numbers stack where all have one shape, and else stay a row each."""
+    """Returns a column as a writable array. Lists of numbers are stacked if they all have the same shape."""
     kind = column.type
     if kind == NESTED:
         return _items_to_numpy(NESTED.values(column))
@@ -36,18 +37,19 @@ def to_numpy(column: pa.Array) -> np.ndarray:
 
 
 def as_dense(column: pa.Array) -> np.ndarray | None:
-    """What `to_numpy` gives, but read-only and uncopied, if all rows are numbers in one shape."""
+    """Returns a read-only, zero-copy view of a column whose rows are numbers of one shape, and otherwise None."""
     kind = column.type
     if column.null_count or not len(column):
         return None
     if isinstance(column, pa.FixedShapeTensorArray):
-        return column.to_numpy_ndarray() if _is_uncopied(kind.value_type) else None
-    if isinstance(column, pa.ExtensionArray):  # Ray Data's tensors
+        return column.to_numpy_ndarray() if _is_zero_copy(kind.value_type) else None
+    # This handles Ray Data's tensor types.
+    if isinstance(column, pa.ExtensionArray):
         shape = getattr(kind, "shape", [None])
         values = as_dense(column.storage) if None not in shape else None
         return None if values is None else values.reshape(len(column), *shape)
     if not is_list(kind):
-        return column.to_numpy() if _is_uncopied(kind) else None
+        return column.to_numpy() if _is_zero_copy(kind) else None
     if not _holds_numbers(kind):
         return None
     lengths = pc.min_max(pc.list_value_length(column)).as_py()
@@ -56,7 +58,10 @@ def as_dense(column: pa.Array) -> np.ndarray | None:
 
 
 def to_arrow(rows: np.ndarray | Sequence[Any]) -> pa.Array:
-    """Further dimensions become nested lists, so that a column's type doesn't depend on a batch's padding."""
+    """Returns rows as an Arrow column.
+
+    Dimensions after the first become nested lists, so that the type doesn't depend on how a batch was padded.
+    """
     if isinstance(rows, np.ndarray) and rows.ndim > 1:
         count, length = rows.shape[:2]
         return _as_lists(to_arrow(rows.reshape(count * length, *rows.shape[2:])), [length] * count)
@@ -74,25 +79,25 @@ def to_arrow(rows: np.ndarray | Sequence[Any]) -> pa.Array:
 
 
 def in_arrow_types(column: pa.Array) -> pa.Array:
-    """A data set's items as Arrow's own lists and structs, where those can hold them."""
+    """Converts a column of encoded items to native Arrow lists and structs, if those can hold it."""
     if column.type == NESTED:
         with suppress(*_NO_ARROW_TYPE):
             return to_arrow(NESTED.values(column))
     return column
 
 
-def leaves(column: pa.Array) -> Iterator[pa.Array]:
-    """The flat arrays inside a column."""
+def leaf_arrays(column: pa.Array) -> Iterator[pa.Array]:
+    """Yields the flat arrays inside a nested column."""
     if isinstance(column, pa.ExtensionArray):
-        yield from leaves(column.storage)
+        yield from leaf_arrays(column.storage)
     elif pa.types.is_struct(column.type):
-        yield from (leaf for child in column.flatten() for leaf in leaves(child))
+        yield from (leaf for child in column.flatten() for leaf in leaf_arrays(child))
     else:
-        yield from leaves(column.values) if hasattr(column, "values") else [column]
+        yield from leaf_arrays(column.values) if hasattr(column, "values") else [column]
 
 
 def join(pieces: Sequence[pa.Array]) -> np.ndarray:
-    """One array from pieces whose blocks disagree on the column's type."""
+    """Concatenates pieces of one column that have different Arrow types."""
     arrays = [to_numpy(piece) for piece in pieces]
     if len({array.shape[1:] for array in arrays}) == 1:
         return np.concatenate(arrays)
@@ -104,7 +109,7 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def _floats_would_round(column: pa.Array) -> bool:
-    """NumPy holds integers with gaps as float64."""
+    """Returns whether NumPy would round these integers, since it stores them as float64 if any is null."""
     if not column.null_count or not pa.types.is_integer(column.type):
         return False
     return any(abs(end or 0) > _EXACT_IN_FLOAT64 for end in pc.min_max(column).as_py().values())
@@ -114,7 +119,7 @@ def _is_compound(value: Any) -> bool:
     return isinstance(value, np.ndarray | dict | list)
 
 
-def _is_uncopied(kind: pa.DataType) -> bool:
+def _is_zero_copy(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind)
 
 
@@ -130,9 +135,8 @@ def _holds_numbers(kind: pa.DataType, dimensions: int = 0) -> bool:
 
 def _nested_to_numpy(column: pa.Array) -> np.ndarray:
     values = to_numpy(column.flatten())
-    if values.dtype == object and is_list(
-        column.type.value_type
-    ):  # images of several sizes: an array for each
+    # The rows differ in shape, as images of several sizes do, so each becomes its own array.
+    if values.dtype == object and is_list(column.type.value_type):
         return _objects([to_numpy(row.values) if row.is_valid else None for row in column])
     if column.null_count:
         lengths = pc.list_value_length(column).fill_null(0).to_numpy()
@@ -142,7 +146,8 @@ def _nested_to_numpy(column: pa.Array) -> np.ndarray:
         lengths = np.diff(column.offsets.to_numpy())
     if not column.null_count and len(column) and (lengths == lengths[0]).all():
         return values.reshape(len(column), lengths[0], *values.shape[1:])
-    if not len(column) and pa.types.is_fixed_size_list(column.type):  # such as no boxes of four numbers
+    # An empty column keeps its inner shape, as in (0, 4) for no bounding boxes.
+    if not len(column) and pa.types.is_fixed_size_list(column.type):
         return values.reshape(0, column.type.list_size, *values.shape[1:])
     rows = np.split(values, np.cumsum(lengths)[:-1])
     return _objects(
@@ -157,7 +162,7 @@ def _holds_tensors(kind: pa.DataType) -> bool:
 
 
 def _with_tensors(column: pa.Array) -> list[Any]:
-    """As `to_pylist`, which would turn each tensor into a flat list."""
+    """Works like `to_pylist`, but keeps tensors as arrays where that would flatten them."""
     if not _holds_tensors(column.type):
         return column.to_pylist()
     if pa.types.is_struct(column.type):
@@ -172,7 +177,10 @@ def _with_tensors(column: pa.Array) -> list[Any]:
 
 
 def _items_to_numpy(rows: list[Any]) -> np.ndarray:
-    """Lists of plain values become what they would in a table. Arrays keep their types and shapes."""
+    """Returns a data set's items as one array.
+
+    Lists of plain values are converted as a table's would be. Arrays keep their dtypes and shapes.
+    """
     has_lists = any(isinstance(row, list) for row in rows)
     flat = (row for row in rows if not (has_lists and isinstance(row, np.ndarray) and row.ndim == 1))
     if not any(map(_holds_arrays_or_dicts, flat)):
@@ -181,7 +189,8 @@ def _items_to_numpy(rows: list[Any]) -> np.ndarray:
     stacked = _stacked(rows)
     if isinstance(stacked, np.ndarray):
         return stacked
-    return _objects([row.copy() if isinstance(row, np.ndarray) else row for row in stacked])  # to be writable
+    # Decoded arrays are read-only views, so they are copied.
+    return _objects([row.copy() if isinstance(row, np.ndarray) else row for row in stacked])
 
 
 def _holds_arrays_or_dicts(value: Any) -> bool:
@@ -191,7 +200,7 @@ def _holds_arrays_or_dicts(value: Any) -> bool:
 
 
 def _stacked(value: Any) -> Any:
-    """Lists of arrays become one array, as far out as their shapes agree."""
+    """Stacks nested lists of arrays from the inside out, for as long as their shapes agree."""
     if not isinstance(value, list) or not value:
         return value
     items = list(map(_stacked, value))

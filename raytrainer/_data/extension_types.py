@@ -1,4 +1,4 @@
-"""Arrow types for columns whose values share no Arrow type. Each value is stored encoded by itself."""
+"""Arrow extension types for columns whose values fit no native Arrow type. Each value is encoded separately."""
 
 import io
 import json
@@ -22,12 +22,14 @@ _SAFE_CLASSES = {
 
 
 class _EncodedScalar(pa.ExtensionScalar):  # type: ignore[misc]
+    """One value of an `EncodedType`, which `as_py` decodes."""
+
     def as_py(self, **_: Any) -> Any:
         return None if self.value is None else self.type.decode(self.value.as_py())
 
 
 class EncodedType(pa.ExtensionType):  # type: ignore[misc]
-    """`to_pylist` on a column of such a type gives the values that went in."""
+    """The base class of types that store encoded Python values. `to_pylist` returns the original values."""
 
     def array(self, values: Sequence[Any]) -> pa.Array:
         encoded = [None if value is None else self.encode(value) for value in values]
@@ -54,7 +56,7 @@ class EncodedType(pa.ExtensionType):  # type: ignore[misc]
 
 
 class JsonType(EncodedType):
-    """JSON values, as they were written."""
+    """A column type that stores any JSON value as its text."""
 
     def __init__(self) -> None:
         super().__init__(pa.large_string(), "raytrainer.json")
@@ -70,20 +72,21 @@ class JsonType(EncodedType):
 
 
 class NestedType(EncodedType):
-    """Arrays of any type and shape, and lists and dicts that may hold them."""
+    """A column type that stores arrays of any dtype and shape, and lists and dicts that contain them."""
 
     def __init__(self) -> None:
         super().__init__(pa.large_binary(), "raytrainer.nested")
 
     def encode(self, value: Any) -> bytes:
-        if isinstance(value, np.ndarray):  # it may be a large image, which pickling would copy several times
+        # An array may be a large image, which pickling would copy several times.
+        if isinstance(value, np.ndarray):
             header = json.dumps([value.dtype.str, value.shape]).encode()
             return b"".join([header, b"\n", value.ravel().view(np.uint8).data])
         _Pickler(encoded := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
         return encoded.getvalue()
 
     def decode(self, encoded: bytes | memoryview) -> Any:
-        """A bare array is a view of the encoded bytes."""
+        """Decodes one value. A top-level array is returned as a view of the encoded bytes."""
         if header := _ARRAY_HEADER.match(encoded):
             dtype, shape = json.loads(header[0])
             return np.frombuffer(encoded, dtype, offset=header.end()).reshape(shape)
@@ -95,12 +98,15 @@ class NestedType(EncodedType):
 
 
 class _Pickler(pickle.Pickler):
+    """A pickler that writes only what `_Unpickler` is allowed to load."""
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return _array, (value.dtype.str, value.shape, value.tobytes())
         if isinstance(value, np.generic):
             return _scalar, (value.dtype.str, value.tobytes())
-        if isinstance(value, datetime):  # pandas' times and named time zones have classes of their own
+        # pandas' timestamps and named time zones have their own classes, which aren't allowed.
+        if isinstance(value, datetime):
             return _datetime, (value.isoformat(),)
         if isinstance(value, timedelta):
             return timedelta, (value.days, value.seconds, value.microseconds)
@@ -111,7 +117,7 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    """A data file could claim to have this type, so loading must not be able to run code."""
+    """An unpickler that loads only a few safe classes, since an untrusted file could claim this column type."""
 
     def find_class(self, module: str, name: str) -> Any:
         if not _is_safe(module, name):
@@ -124,7 +130,8 @@ def _is_safe(module: str, name: str) -> bool:
 
 
 def _array(dtype: str, shape: tuple[int, ...], content: bytes) -> np.ndarray:
-    return np.frombuffer(content, dtype).reshape(shape).copy()  # `collate` may write to it
+    # The array is copied because `collate` may write to it.
+    return np.frombuffer(content, dtype).reshape(shape).copy()
 
 
 def _datetime(text: str) -> datetime | None:

@@ -1,4 +1,4 @@
-"""What the driver knows of a data set: handles to blocks of rows, never the rows themselves."""
+"""The driver's interface to a data set. The driver handles references to blocks of rows, and never the rows."""
 
 import uuid
 from collections.abc import Callable, Iterable, Mapping
@@ -18,9 +18,11 @@ SEED_IT = (
 
 
 class Block(Protocol):
+    """A handle to a table of consecutive rows, which may be stored on another node."""
+
     @property
     def key(self) -> str:
-        """Names the block in a worker's cache."""
+        """The block's unique key in a worker's cache."""
 
     @property
     def rows(self) -> int: ...
@@ -30,6 +32,8 @@ class Block(Protocol):
 
 @dataclass(frozen=True)
 class LocalBlock:
+    """A block whose table is in this process."""
+
     table: pa.Table
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -43,24 +47,27 @@ class LocalBlock:
 
 @dataclass(frozen=True)
 class View:
-    """As much of one epoch as can be read now."""
+    """The part of an epoch that can be read now: its row order, and the blocks that hold its rows.
+
+    A position is an index into the epoch's order, and `order` maps positions to rows.
+    """
 
     order: Order
     blocks: tuple[Block, ...]
     stop: int
-    """Steps may be cut from the positions below this."""
+    """The position at which the steps of this view end."""
     ends_epoch: bool = True
     first_row: int = 0
-    """The number of the first block's first row. A stream has let the earlier ones go."""
-    passing: bool = False
-    """Whether its blocks are read in turn, and then never again."""
+    """The index of the first block's first row. It is above 0 once a stream has dropped earlier blocks."""
+    single_use: bool = False
+    """Whether each block is read only once, in order, so that caching it is useless."""
     types: Mapping[str, str] = field(default_factory=dict)
-    """The training data's types by column, if these are other data's rows."""
+    """For validation data, the training data's column types, to which its numbers are converted."""
 
 
 @dataclass(frozen=True)
 class Shape:
-    """What the order and a resume need to know of data that has been counted."""
+    """The size, shuffle parameters and fingerprint of a data set whose length is known."""
 
     rows: int
     window: int
@@ -72,40 +79,48 @@ class Shape:
 
 
 class Feed(Protocol):
+    """An open data set, which gives the driver views of each epoch.
+
+    Methods that may block take `idle`, a callback that they call while they wait and that may raise.
+    """
+
     @property
     def rows(self) -> int | None:
-        """The rows in an epoch, where that is known before it has run."""
+        """The number of rows in an epoch, or None for a lazy data set."""
 
     @property
     def window(self) -> int:
-        """The rows that are shuffled together. A stream knows it once it has given its head."""
+        """The number of rows that are shuffled together. A stream knows it only after `head` was called."""
 
     def view(self, epoch: int, position: int, idle: Callable[[], None]) -> View:
-        """Wait, calling `idle`, until a step can start at `position`."""
+        """Waits until a step can start at `position`, and returns a view from there on."""
 
     def head(self, idle: Callable[[], None]) -> View:
-        """The leading rows, in the data's own order."""
+        """Returns a view of the first rows, unshuffled."""
 
     def fingerprint(self, idle: Callable[[], None]) -> dict[str, Any]:
-        """JSON values that change when the data does."""
+        """Returns JSON values that change when the data does."""
 
     def witness(self, position: int, idle: Callable[[], None]) -> str | None:
-        """For data that may not repeat itself: a digest of the rows just before a position in the last view."""
+        """Returns a hash of the rows just before `position` in the latest view, to check a replay against.
+
+        It is None for data that is the same every time it is read.
+        """
 
     def begins_alike(self, idle: Callable[[], None]) -> bool:
-        """Whether the last view, which starts an epoch, has the leading rows of the fingerprint."""
+        """Returns whether the epoch that the latest view starts has the same first rows as the fingerprint."""
 
     def close(self) -> None: ...
 
 
 class IndexedFeed:
-    """Data whose blocks are all known, and are indexed in place."""
+    """A feed whose blocks are all known in advance, so that one view covers a whole epoch."""
 
-    def __init__(self, blocks: Iterable[Block], plan: Plan, shape: Shape, passing: bool = False) -> None:
+    def __init__(self, blocks: Iterable[Block], plan: Plan, shape: Shape, single_use: bool = False) -> None:
         self.blocks = tuple(block for block in blocks if block.rows)
         self.rows, self.window = shape.rows, shape.window
         self.types: Mapping[str, str] = {}
-        self._plan, self._shape, self._passing = plan, shape, passing
+        self._plan, self._shape, self._single_use = plan, shape, single_use
 
     def view(self, epoch: int, position: int, idle: Callable[[], None]) -> View:
         return View(
@@ -113,7 +128,7 @@ class IndexedFeed:
         )
 
     def head(self, idle: Callable[[], None] | None = None) -> View:
-        return View(Order(self.rows), self.blocks, self.rows, passing=self._passing, types=self.types)
+        return View(Order(self.rows), self.blocks, self.rows, single_use=self._single_use, types=self.types)
 
     def fingerprint(self, idle: Callable[[], None] | None = None) -> dict[str, Any]:
         return self._shape.fingerprint
@@ -129,13 +144,13 @@ class IndexedFeed:
 
 
 def last_position(rows: int, position: int, plan: Plan) -> int:
-    """Where the steps that start at `position` end, in an epoch of `rows` rows."""
+    """Returns the position where the epoch's last step ends, if steps start at `position`."""
     left = max(0, rows - position)
     return position + min(left, count_steps(left, plan) * plan.batch_size)
 
 
 def check_not_empty(rows: int, label: str, plan: Plan | None = None) -> None:
-    """With a `plan`, the rows must also make at least one step."""
+    """Raises if there are no rows, or if a `plan` is given and the rows don't fill one step."""
     if rows == 0:
         raise DataError(f"The {label} data has no rows. Check its path and any filter on it.")
     if plan and not count_steps(rows, plan):

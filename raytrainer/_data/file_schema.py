@@ -1,4 +1,4 @@
-"""The one schema of several files, with the columns in their folders' names."""
+"""Merges the schemas of several files into one, and adds the columns of `key=value` partition folders."""
 
 import logging
 import re
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def partition_values(files: Sequence[DataFile], as_text: Collection[str]) -> list[dict[str, pa.Scalar]]:
-    """Each file's `key=value` folders. A key is a column of integers if all its values are."""
+    """Returns the values in each file's `key=value` folders. A key is an integer if all its values are."""
     found = [
         {
             unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
@@ -47,6 +47,7 @@ def partition_values(files: Sequence[DataFile], as_text: Collection[str]) -> lis
 def common_schema(
     files: Sequence[DataFile], partitions: Sequence[Mapping[str, pa.Scalar]], options: Options
 ) -> pa.Schema:
+    """Returns the schema that all files can be cast to, and raises if there is none."""
     common = pa.schema([])
     for file, constants in zip(files, partitions, strict=True):
         schema = _chosen_columns(
@@ -70,14 +71,21 @@ def common_schema(
 
 
 def _warn_of_unknown_types(file: DataFile, partition: Collection[str], options: Options) -> None:
-    """Such a name may be a typing error, or a column of another split that shares the types, such as the label."""
+    """Warns if `types` names a column that the file lacks.
+
+    It isn't an error, since splits may share their `types` while only one of them has the label.
+    """
     known = {*file.schema.names, *file.unread, *partition}
     if unknown := [name for name in options.types if name not in known]:
         log.warning("rt.Files(types=...) names %s, which %s lacks. Check the spelling.", unknown, file.entry)
 
 
-def like_training(schema: pa.Schema, options: Options, training: TrainingSchema) -> pa.Schema:
-    """Text becomes dates or times where training had those, and what training converted is converted alike."""
+def match_training_types(schema: pa.Schema, options: Options, training: TrainingSchema) -> pa.Schema:
+    """Returns the schema with the conversions that make it match the training data.
+
+    Text becomes dates or times where training had those. Conversions to or from text that the training files
+    stated in `types` are repeated.
+    """
     fields = []
     for field in schema:
         usual, own = training.types.get(field.name), type_name(field.type)
@@ -90,14 +98,15 @@ def like_training(schema: pa.Schema, options: Options, training: TrainingSchema)
         ):
             was_converted = field.name in training.stated and TEXT in (own, usual)
             if was_converted or (own == TEXT and is_time(usual)):
-                with suppress(ValueError):  # a type without a short name, which the user must then state
+                # A type that has no alias can't be rebuilt from its name, so the user must state it.
+                with suppress(ValueError):
                     field = field.with_type(pa.type_for_alias(usual))
         fields.append(field)
     return pa.schema(fields)
 
 
 def training_schema_of(files: Sequence[DataFile], schema: pa.Schema, options: Options) -> TrainingSchema:
-    """What other splits need in order to be read like these files."""
+    """Returns what other splits need to know in order to be read like these files."""
     wanted = set(schema.names) - set(options.types)
     named = [(str(file.entry), labels.names_in_schema(file.schema)) for file in files]
     named = [(path, {column: names[column] for column in names if column in wanted}) for path, names in named]
@@ -125,7 +134,7 @@ def _chosen_columns(file: DataFile, fields: list[pa.Field], options: Options) ->
 
 
 def _plain_type(kind: pa.DataType) -> pa.DataType:
-    """Dictionaries are only a way to store values, and views can't `take`."""
+    """Replaces dictionary types with their value types, and view types, which lack `take`, with plain ones."""
     if pa.types.is_dictionary(kind):
         return _plain_type(kind.value_type)
     if pa.types.is_string_view(kind):

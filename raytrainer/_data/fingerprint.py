@@ -1,4 +1,4 @@
-"""Identifies a data set by its values, however they are cut into files and blocks."""
+"""Hashes a data set's values, in a way that doesn't depend on how they are split into files and blocks."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -16,6 +16,7 @@ _MEASURED_ROWS = 32
 
 
 def leading(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
+    """Yields the first `rows` rows of the tables."""
     for table in tables:
         yield table.slice(0, rows)
         if (rows := rows - table.num_rows) <= 0:
@@ -23,7 +24,7 @@ def leading(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
 
 
 def row_bytes(tables: Iterable[pa.Table]) -> int:
-    """Of the leading rows' values, whatever types hold them."""
+    """Returns the average size of the first rows, counting only their values and not Arrow's overhead."""
     size = rows = 0
     for table in leading(tables, _MEASURED_ROWS):
         chunks = [chunk for column in table.columns for chunk in column.chunks]
@@ -38,7 +39,7 @@ def row_bytes(tables: Iterable[pa.Table]) -> int:
 
 
 def fingerprint(tables: Iterable[pa.Table]) -> dict[str, Any]:
-    """One table is in memory at a time."""
+    """Returns the column names and a hash of each column. It holds one table in memory at a time."""
     streams: dict[str, Any] = defaultdict(xxhash.xxh3_64)
     names: dict[str, None] = {}
     for table in tables:
@@ -55,10 +56,11 @@ def fingerprint(tables: Iterable[pa.Table]) -> dict[str, Any]:
 
 
 def _streams(array: pa.Array, path: str) -> Iterable[tuple[str, Any]]:
-    """Flatten an array into byte streams that simply continue from one block to the next."""
+    """Flattens an array into named byte streams, which can be concatenated across blocks."""
     array = in_arrow_types(array)
-    if array.type == NESTED:  # its bytes may differ between equal values
-        yield f"{path}values", b"".join(map(_described, array.to_pylist()))
+    # Equal values may pickle to different bytes, so the decoded values are hashed.
+    if array.type == NESTED:
+        yield f"{path}values", b"".join(map(_canonical_bytes, array.to_pylist()))
         return
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
@@ -83,11 +85,11 @@ def _streams(array: pa.Array, path: str) -> Iterable[tuple[str, Any]]:
         yield f"{path}values", array.buffers()[2][offsets[0] : offsets[-1]] if offsets[-1] else b""
 
 
-def _described(value: Any) -> bytes:
+def _canonical_bytes(value: Any) -> bytes:
     if isinstance(value, dict):
-        return b"{%b}" % _described([list(pair) for pair in value.items()])
+        return b"{%b}" % _canonical_bytes([list(pair) for pair in value.items()])
     if isinstance(value, list):
-        return b"[%b]" % b",".join(map(_described, value))
+        return b"[%b]" % b",".join(map(_canonical_bytes, value))
     if isinstance(value, np.ndarray | np.generic):
         return f"{value.dtype.str}{value.shape}".encode() + value.tobytes()
     return repr(value).encode()
@@ -96,7 +98,8 @@ def _described(value: Any) -> bytes:
 def _as_binary(array: pa.Array) -> pa.Array:
     try:
         return array.cast(pa.large_binary())
-    except pa.ArrowNotImplementedError:  # decimals, maps and other rare types
+    except pa.ArrowNotImplementedError:
+        # Decimals, maps and other rare types have no cast to binary.
         return pa.array([repr(value).encode() for value in array.to_pylist()], pa.large_binary())
 
 

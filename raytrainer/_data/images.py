@@ -1,4 +1,4 @@
-"""Folders of images, one for each class."""
+"""Reads images from a folder that has a subfolder for each class."""
 
 import io
 import logging
@@ -13,11 +13,11 @@ import xxhash
 from PIL import Image, ImageOps
 
 from raytrainer._core.errors import ConfigError, DataError
-from raytrainer._data.catalog import RowCatalog
 from raytrainer._data.columns import to_arrow
-from raytrainer._data.formats.base import MOST_ROW_BYTES
-from raytrainer._data.formats.limits import unpacked_chunks
-from raytrainer._data.listing import Entry
+from raytrainer._data.dataset import RandomAccessDataset
+from raytrainer._data.file_entry import FileEntry
+from raytrainer._data.formats.base import MAX_ROW_BYTES
+from raytrainer._data.formats.limits import decompressed_chunks
 from raytrainer._data.options import Options
 from raytrainer._data.training_schema import TrainingSchema
 
@@ -25,14 +25,17 @@ log = logging.getLogger(__name__)
 
 _COLUMNS = ("image", "label", "path")
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
-_THREADS = 8  # a store's latency needs them, and Pillow decodes without the GIL
+# Threads hide a remote store's latency, and Pillow releases the GIL while it decodes.
+_THREADS = 8
 
 
-class ImageCatalog(RowCatalog):
-    def __init__(self, entries: Sequence[Entry], options: Options, classes: Sequence[str] = ()) -> None:
-        if options.image_size and 3 * math.prod(options.image_size) > MOST_ROW_BYTES:
+class ImageDataset(RandomAccessDataset):
+    """Image files as a data set, with the columns `image`, `path` and, if they are in class folders, `label`."""
+
+    def __init__(self, entries: Sequence[FileEntry], options: Options, classes: Sequence[str] = ()) -> None:
+        if options.image_size and 3 * math.prod(options.image_size) > MAX_ROW_BYTES:
             raise ConfigError(
-                f"Files.image_size is {options.image_size}, which is past the limit of {MOST_ROW_BYTES >> 20} MiB "
+                f"Files.image_size is {options.image_size}, which is past the limit of {MAX_ROW_BYTES >> 20} MiB "
                 "for an image. Choose a smaller one."
             )
         folders = [entry.relative.partition("/")[0] if "/" in entry.relative else None for entry in entries]
@@ -72,26 +75,29 @@ class ImageCatalog(RowCatalog):
         listing = "".join(f"{entry.relative}\0{entry.size}\0" for entry in self._entries)
         return {"names and sizes of the files": xxhash.xxh3_64_hexdigest(listing.encode(errors="replace"))}
 
-    def following(self, training_schema: TrainingSchema) -> "ImageCatalog":
+    def with_training_schema(self, training_schema: TrainingSchema) -> "ImageDataset":
+        """Returns the same images, labelled with the training data's class numbers."""
         named = training_schema.class_names
         classes = next(iter(named.values())) if len(named) == 1 else named.get("label", ())
         own = self.training_schema.classes
-        # Checkpoints that predate `labels` know these images by their own classes, so those stay where they can.
+        # An older checkpoint has no `labels`, and its fingerprint of these images names their own classes. Keeping
+        # those classes, where they give the same numbers, lets it resume.
         if training_schema.labels and list(classes[: len(own)]) == own:
             return self
-        return ImageCatalog(self._entries, self._options, classes)
+        return ImageDataset(self._entries, self._options, classes)
 
-    def _decode(self, entry: Entry) -> np.ndarray:
-        """Upright, as height x width x RGB bytes."""
+    def _decode(self, entry: FileEntry) -> np.ndarray:
+        """Returns an image as a height x width x RGB array of uint8, rotated as its EXIF data says."""
         try:
             content = _read(entry)
             image: Image.Image = Image.open(io.BytesIO(content))
-            if 3 * image.width * image.height > MOST_ROW_BYTES:
+            if 3 * image.width * image.height > MAX_ROW_BYTES:
                 raise ValueError(
-                    f"{image.width} x {image.height} pixels are past the limit of {MOST_ROW_BYTES >> 20} MiB"
+                    f"{image.width} x {image.height} pixels are past the limit of {MAX_ROW_BYTES >> 20} MiB"
                 )
             image = ImageOps.exif_transpose(image)
-            if image.mode.startswith("I;16"):  # converting would clip it to white
+            # Pillow's own conversion would clip 16-bit values to white.
+            if image.mode.startswith("I;16"):
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             elif image.mode in ("I", "F"):
                 raise ValueError("its 32-bit values have no one scale")
@@ -104,11 +110,11 @@ class ImageCatalog(RowCatalog):
             raise DataError(f"Can't read {entry}: {cause}. Replace the file, or remove it.") from None
 
 
-def _read(entry: Entry) -> bytes:
+def _read(entry: FileEntry) -> bytes:
     chunks, size = [], 0
-    for chunk in unpacked_chunks(entry):
-        if max(entry.size, size := size + len(chunk)) > MOST_ROW_BYTES:
-            raise ValueError(f"it is larger than the limit of {MOST_ROW_BYTES >> 20} MiB")
+    for chunk in decompressed_chunks(entry):
+        if max(entry.size, size := size + len(chunk)) > MAX_ROW_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_ROW_BYTES >> 20} MiB")
         chunks.append(chunk)
     return b"".join(chunks)
 

@@ -13,15 +13,16 @@ from raytrainer._core.errors import DataError
 log = logging.getLogger(__name__)
 
 ClassNames = Mapping[str, Sequence[str]]
-"""By column, the names in the order of their numbers."""
+"""For each label column, the class names in the order of their numbers."""
 
 
 def names_in_dataset(dataset: Any) -> ClassNames:
-    """Of Hugging Face's data sets and of torchvision's, also inside a `Subset` or a `ConcatDataset`."""
+    """Returns the class names of a Hugging Face or torchvision data set, also in a `Subset` or `ConcatDataset`."""
     if hasattr(features := getattr(dataset, "features", None), "arrow_schema"):
         return names_in_schema(features.arrow_schema)  # type: ignore[union-attr]
     numbers, classes = getattr(dataset, "class_to_idx", None), getattr(dataset, "classes", None)
-    if getattr(dataset, "target_transform", None):  # it may number the classes anew
+    # A target transform may renumber the classes.
+    if getattr(dataset, "target_transform", None):
         return {}
     if isinstance(numbers, Mapping):
         by_number = {number: str(name) for name, number in numbers.items() if isinstance(number, int)}
@@ -38,7 +39,7 @@ def names_in_dataset(dataset: Any) -> ClassNames:
 
 
 def names_in_schema(schema: pa.Schema) -> ClassNames:
-    """Hugging Face keeps them in the schema, and so in the Parquet and Arrow files that it writes."""
+    """Returns the class names that Hugging Face stores in the metadata of its Parquet and Arrow files."""
     with suppress(AttributeError, KeyError, RecursionError, TypeError, ValueError):
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         found = {column: _names_in_feature(feature) for column, feature in features.items()}
@@ -47,7 +48,7 @@ def names_in_schema(schema: pa.Schema) -> ClassNames:
 
 
 def merged(parts: Sequence[tuple[str, ClassNames]]) -> ClassNames:
-    """The names that the parts of one data set share. Each part comes with what to call it."""
+    """Merges the class names of a data set's parts, and raises if they disagree. Each part has a name for errors."""
     longest: dict[str, tuple[str, Sequence[str]]] = {}
     for part, columns in parts:
         for column, names in columns.items():
@@ -58,7 +59,10 @@ def merged(parts: Sequence[tuple[str, ClassNames]]) -> ClassNames:
 
 
 def check_labels(own: ClassNames, training: ClassNames, label: str) -> None:
-    """Columns are paired by name. Where each side has only one, its name doesn't matter."""
+    """Raises if a label number means another class than it did in training.
+
+    Columns are paired by name. If each side has only one label column, its name doesn't matter.
+    """
     for column, names in own.items():
         only = next(iter(training.values())) if len(own) == len(training) == 1 else ()
         _check_names(column, names, f"the {label} data", training.get(column, only), "the training data")
@@ -69,7 +73,8 @@ def _check_names(column: str, names: Sequence[str], side: str, known: Sequence[s
     if (number := next((number for number, (name, usual) in pairs if name != usual), None)) is None:
         return
     cause = f"The {column} {number} means {names[number]!r} in {side}, but {known[number]!r} in {other}."
-    if set(names).isdisjoint(known):  # other spellings, or other classes on purpose, as in retrieval
+    # The names may be spelled differently, or the classes may differ on purpose, as in retrieval.
+    if set(names).isdisjoint(known):
         log.warning("%s They have no class name in common, so their numbers are taken as they are.", cause)
         return
     raise DataError(

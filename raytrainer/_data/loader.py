@@ -1,4 +1,4 @@
-"""A worker's loader: it fetches blocks and gathers rows ahead of the step that needs them."""
+"""The workers' data loader."""
 
 import queue
 import sys
@@ -13,35 +13,38 @@ import numpy as np
 import pyarrow as pa
 
 from raytrainer._data.feed import Block, View
-from raytrainer._data.gather import Loaded, gather
-from raytrainer._data.threads import on_a_spare_thread
+from raytrainer._data.gather import LoadedBlock, gather
+from raytrainer._data.threads import run_on_reused_thread
 from raytrainer._data.value_types import converted
 
 Columns = dict[str, np.ndarray]
 
 # Rows are gathered for many micro-batches at once, since each call into Arrow has a fixed cost.
 _GATHER_BYTES = 1 << 22
-_MOST_PER_GATHER = 256
+_MAX_PER_GATHER = 256
 _GATHERS_AHEAD = 2
-# A held block pins shared memory, but it outlives the node that made it.
-HELD_BYTES = 1 << 30
-_PASSING_BYTES = 1 << 24
-_LONGEST_FETCH_SECONDS = 5
+# The cache is bounded because its blocks pin shared memory. In return, they survive the loss of their node.
+BLOCK_CACHE_BYTES = 1 << 30
+_SINGLE_USE_CACHE_BYTES = 1 << 24
+_CLOSE_TIMEOUT_SECONDS = 5
 
 
 class Loader:
-    """One for each data set. It keeps the blocks that it has used, up to a bound."""
+    """Fetches blocks and gathers their rows on a background thread, ahead of the step that needs them.
+
+    A worker has one loader for each data set. It keeps recently used blocks in a bounded cache.
+    """
 
     def __init__(self) -> None:
-        self._held: OrderedDict[str, Loaded] = OrderedDict()
-        self._held_bytes = 0
+        self._cache: OrderedDict[str, LoadedBlock] = OrderedDict()
+        self._cache_bytes = 0
         self._fetches, self._closed = 0, False
         self._lock = threading.Condition()
 
     def read(
         self, view: View, spans: Iterable[range], idle: Callable[[], None]
     ) -> Generator[Columns, None, None]:
-        """The columns for each span of positions. `idle` is called while waiting, and may raise."""
+        """Yields the columns for each range of positions. It calls `idle` while it waits, and `idle` may raise."""
         self._keep_only({block.key for block in view.blocks})
         ready: queue.Queue[list[Columns] | Exception | None] = queue.Queue(_GATHERS_AHEAD)
         abandoned = threading.Event()
@@ -56,7 +59,7 @@ class Loader:
             except Exception as error:
                 ready.put(error)
 
-        on_a_spare_thread(produce)
+        run_on_reused_thread(produce)
         try:
             while (item := _next(ready, idle)) is not None:
                 if isinstance(item, Exception):
@@ -64,27 +67,32 @@ class Loader:
                 yield from item
         finally:
             abandoned.set()
-            while not ready.empty():  # makes room for the producer's last put
+            # Draining the queue unblocks the producer's last put.
+            while not ready.empty():
                 ready.get_nowait()
 
     def warm(self, view: View) -> None:
-        """Fetch blocks up to the bound, so that they are at hand if their node is lost."""
-        for block in view.blocks[:1] if view.passing else view.blocks:
-            if self._held_bytes < HELD_BYTES // 2:
-                self._load(block, view).chunks[0].batch.take([0])  # Arrow's first call imports for seconds
+        """Fetches blocks into the cache in advance, so that they are still available if their node is lost."""
+        for block in view.blocks[:1] if view.single_use else view.blocks:
+            if self._cache_bytes < BLOCK_CACHE_BYTES // 2:
+                # The first `take` spends seconds on imports, so it is done here and not in a step.
+                self._load(block, view).chunks[0].batch.take([0])
 
     def warm_soon(self, view: View) -> None:
+        """Runs `warm` on a background thread."""
+
         def warm() -> None:
-            with suppress(Exception):  # whoever needs that block meets it again
+            # The step that needs the block will raise the same error.
+            with suppress(Exception):
                 self.warm(view)
 
-        on_a_spare_thread(warm)
+        run_on_reused_thread(warm)
 
     def close(self) -> None:
-        """Before Ray shuts down in this process: a fetch that outlasts it corrupts the heap."""
+        """Waits for running fetches, since one that is still running when Ray shuts down corrupts the heap."""
         with self._lock:
             self._closed = True
-            self._lock.wait_for(lambda: not self._fetches, _LONGEST_FETCH_SECONDS)
+            self._lock.wait_for(lambda: not self._fetches, _CLOSE_TIMEOUT_SECONDS)
 
     def _gathers(self, view: View, spans: Iterator[range]) -> Iterator[list[Columns]]:
         starts = np.cumsum([view.first_row, *(block.rows for block in view.blocks)])
@@ -93,24 +101,27 @@ class Loader:
             first, last = min(span.start for span in group), max(span.stop for span in group)
             around = view.order.rows_at(range(first, last))
             rows = np.concatenate([around[span.start - first : span.stop - first] for span in group])
-            homes = np.unique(np.searchsorted(starts, rows, side="right") - 1)
-            blocks = {starts[home]: self._load(view.blocks[home], view) for home in homes}
+            block_ids = np.unique(np.searchsorted(starts, rows, side="right") - 1)
+            blocks = {starts[block_id]: self._load(view.blocks[block_id], view) for block_id in block_ids}
             gathered = gather(blocks, rows, list(map(len, group)))
             yield [converted(each, view.types) for each in gathered] if view.types else gathered
             size = sum(map(_approximate_bytes, gathered[0].values()))
-            count = max(1, min(2 * count, _MOST_PER_GATHER, _GATHER_BYTES // max(1, size)))
+            count = max(1, min(2 * count, _MAX_PER_GATHER, _GATHER_BYTES // max(1, size)))
 
-    def _load(self, block: Block, view: View) -> Loaded:
+    def _load(self, block: Block, view: View) -> LoadedBlock:
         with self._lock:
-            if block.key in self._held:
-                self._held.move_to_end(block.key)
-                return self._held[block.key]
-        loaded, most = Loaded(self._fetch(block)), _PASSING_BYTES if view.passing else HELD_BYTES
+            if block.key in self._cache:
+                self._cache.move_to_end(block.key)
+                return self._cache[block.key]
+        loaded, limit = (
+            LoadedBlock(self._fetch(block)),
+            _SINGLE_USE_CACHE_BYTES if view.single_use else BLOCK_CACHE_BYTES,
+        )
         with self._lock:
-            if self._held.setdefault(block.key, loaded) is loaded:
-                self._held_bytes += loaded.nbytes
-            while self._held_bytes > most and len(self._held) > 1:
-                self._held_bytes -= self._held.popitem(last=False)[1].nbytes
+            if self._cache.setdefault(block.key, loaded) is loaded:
+                self._cache_bytes += loaded.nbytes
+            while self._cache_bytes > limit and len(self._cache) > 1:
+                self._cache_bytes -= self._cache.popitem(last=False)[1].nbytes
         return loaded
 
     def _fetch(self, block: Block) -> pa.Table:
@@ -127,8 +138,8 @@ class Loader:
 
     def _keep_only(self, keys: set[str]) -> None:
         with self._lock:
-            for key in self._held.keys() - keys:
-                self._held_bytes -= self._held.pop(key).nbytes
+            for key in self._cache.keys() - keys:
+                self._cache_bytes -= self._cache.pop(key).nbytes
 
 
 def _next(ready: "queue.Queue[Any]", idle: Callable[[], None]) -> Any:

@@ -1,4 +1,4 @@
-"""Decides whether data is held or streamed, and opens it. A `Host` does the reading, here or on a cluster."""
+"""Opens a data source as a feed, and decides whether to load it whole or to stream it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -7,42 +7,52 @@ from typing import Any, Protocol, TypeVar
 import pyarrow as pa
 
 from raytrainer._core.settings import Plan
-from raytrainer._data.catalog import Catalog, RowCatalog
+from raytrainer._data.dataset import RandomAccessDataset, SeekableDataset
 from raytrainer._data.feed import Block, Feed, IndexedFeed, LocalBlock, check_not_empty
-from raytrainer._data.files import Listed, map_on_threads
-from raytrainer._data.loader import HELD_BYTES
+from raytrainer._data.files import UnscannedFiles, map_on_threads
+from raytrainer._data.inspection import shape_of_blocks, shape_of_dataset
+from raytrainer._data.loader import BLOCK_CACHE_BYTES
 from raytrainer._data.order import Order
-from raytrainer._data.paged import Ask, Page, PagedFeed
+from raytrainer._data.paged import Page, PagedFeed, RequestPage
 from raytrainer._data.reader import Reader, blocks_of
-from raytrainer._data.shapes import shape_of_blocks, shape_of_catalog
 from raytrainer._data.sources import RayDataset, Source, Tables
 from raytrainer._data.steps import cut
 
 T = TypeVar("T")
 
 _PAGE_BYTES, _PAGES_IN_VIEW = 1 << 22, 4
-_MOST_PAGE_ROWS, _MOST_ROWS_READ_ONE_BY_ONE = 1 << 14, 1 << 8
+_MAX_PAGE_ROWS, _MAX_ROWS_READ_ONE_BY_ONE = 1 << 14, 1 << 8
 
 
 class Host(Protocol):
+    """The place where data is read and stored: this process, or a Ray cluster."""
+
     @property
-    def room(self) -> int:
-        """The bytes that one data set may take if it is to be held whole."""
+    def max_loaded_bytes(self) -> int:
+        """The size in bytes of the largest data set that may be loaded whole."""
 
-    def map(self, function: Callable[[Any], T], items: Sequence[Any]) -> list[T]: ...
+    def map(self, function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+        """Applies `function` to each item, in parallel."""
 
-    def inspect(self, function: Callable[[Catalog, Plan], T], catalog: Catalog, plan: Plan) -> T: ...
+    def inspect(
+        self, function: Callable[[SeekableDataset, Plan], T], dataset: SeekableDataset, plan: Plan
+    ) -> T:
+        """Calls `function(dataset, plan)` in a process that may read rows."""
 
-    def put(self, table: pa.Table) -> Block: ...
+    def put(self, table: pa.Table) -> Block:
+        """Stores a table where the workers can fetch it."""
 
-    def read_whole(self, catalog: Catalog) -> list[Block]: ...
+    def read_whole(self, dataset: SeekableDataset) -> list[Block]:
+        """Reads all rows into blocks that the workers can fetch."""
 
-    def start_readers(self, catalog: Catalog) -> tuple[Ask, int]:
-        """And how many of them there are."""
+    def start_readers(self, dataset: SeekableDataset) -> tuple[RequestPage, int]:
+        """Starts readers that stream the data set. Returns a function to request pages, and the reader count."""
 
 
-class ThisProcess:
-    room = HELD_BYTES
+class LocalHost:
+    """A `Host` that reads and stores data in the calling process."""
+
+    max_loaded_bytes = BLOCK_CACHE_BYTES
 
     def __init__(self, stack: ExitStack) -> None:
         self._stack = stack
@@ -50,21 +60,24 @@ class ThisProcess:
     def map(self, function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
         return map_on_threads(function, items)
 
-    def inspect(self, function: Callable[[Catalog, Plan], T], catalog: Catalog, plan: Plan) -> T:
-        return function(catalog, plan)
+    def inspect(
+        self, function: Callable[[SeekableDataset, Plan], T], dataset: SeekableDataset, plan: Plan
+    ) -> T:
+        return function(dataset, plan)
 
     def put(self, table: pa.Table) -> Block:
         return LocalBlock(table)
 
-    def read_whole(self, catalog: Catalog) -> list[Block]:
-        return list(map(LocalBlock, blocks_of(catalog, range(catalog.rows))))
+    def read_whole(self, dataset: SeekableDataset) -> list[Block]:
+        return list(map(LocalBlock, blocks_of(dataset, range(dataset.rows))))
 
-    def start_readers(self, catalog: Catalog) -> tuple[Ask, int]:
-        reader = Reader(catalog)
+    def start_readers(self, dataset: SeekableDataset) -> tuple[RequestPage, int]:
+        reader = Reader(dataset)
         self._stack.callback(reader.close)
-        if catalog.repeats:
+        if dataset.is_deterministic:
             return lambda order, positions: Page(reader, order, positions), 1
-        # Between steps: on the loader's thread it would share the random generators with a running step.
+        # These pages are read at once, between steps. On the loader's thread, the data set would share the random
+        # generators with a running step.
         return lambda order, positions: LocalBlock(reader.read(order, positions)), 1
 
 
@@ -72,7 +85,7 @@ class LocalLauncher:
     """Opens data without Ray."""
 
     def __init__(self, stack: ExitStack, plan: Plan) -> None:
-        self._host, self._plan = ThisProcess(stack), plan
+        self._host, self._plan = LocalHost(stack), plan
 
     def open_for_training(self, source: Source, idle: Callable[[], None]) -> Feed:
         assert not isinstance(source, RayDataset)
@@ -83,29 +96,35 @@ class LocalLauncher:
         return open_in_order(source, self._plan, self._host, label)
 
 
-def open_for_training(source: Tables | Listed | Catalog, plan: Plan, host: Host) -> Feed:
+def open_for_training(source: Tables | UnscannedFiles | SeekableDataset, plan: Plan, host: Host) -> Feed:
+    """Opens training data. It is loaded whole if it fits and is the same in every epoch, and else streamed."""
     if isinstance(source, Tables):
         return _open_tables(source, plan, host)
-    catalog = _surveyed(source, host, "training", plan)
-    shape, size = host.inspect(shape_of_catalog, catalog, plan)
-    room = 2 * HELD_BYTES if plan.shuffle and not catalog.streams_in_lanes else host.room
-    if catalog.repeats and size <= room:
-        return IndexedFeed(host.read_whole(catalog), plan, shape)
-    ask, readers = host.start_readers(catalog)
-    return PagedFeed(ask, plan, shape, _page_rows(catalog, size), _PAGES_IN_VIEW * readers)
+    dataset = _scanned(source, host, "training", plan)
+    shape, size = host.inspect(shape_of_dataset, dataset, plan)
+    # Files that are too costly to stream in all their lanes are small, so they are loaded whole to shuffle well.
+    limit = (
+        2 * BLOCK_CACHE_BYTES if plan.shuffle and not dataset.can_stream_all_lanes else host.max_loaded_bytes
+    )
+    if dataset.is_deterministic and size <= limit:
+        return IndexedFeed(host.read_whole(dataset), plan, shape)
+    request, readers = host.start_readers(dataset)
+    return PagedFeed(request, plan, shape, _page_rows(dataset, size), _PAGES_IN_VIEW * readers)
 
 
-def open_in_order(source: Tables | Listed | Catalog, plan: Plan, host: Host, label: str) -> IndexedFeed:
-    """To validate. Each worker takes one run of rows, so it reads large data for itself."""
+def open_in_order(
+    source: Tables | UnscannedFiles | SeekableDataset, plan: Plan, host: Host, label: str
+) -> IndexedFeed:
+    """Opens data that is read unshuffled, as for validation. If it is large, each worker reads its own range."""
     if isinstance(source, Tables):
         return _open_tables(source, plan, host)
-    catalog = _surveyed(source, host, label)
-    shape, size = host.inspect(shape_of_catalog, catalog, plan)
-    if size <= host.room or not catalog.repeats:
-        return IndexedFeed(host.read_whole(catalog), plan, shape)
-    reader, order = Reader(catalog), Order(catalog.rows)
-    pages = [Page(reader, order, rows) for rows in cut(range(catalog.rows), _page_rows(catalog, size))]
-    return IndexedFeed(pages, plan, shape, passing=True)
+    dataset = _scanned(source, host, label)
+    shape, size = host.inspect(shape_of_dataset, dataset, plan)
+    if size <= host.max_loaded_bytes or not dataset.is_deterministic:
+        return IndexedFeed(host.read_whole(dataset), plan, shape)
+    reader, order = Reader(dataset), Order(dataset.rows)
+    pages = [Page(reader, order, rows) for rows in cut(range(dataset.rows), _page_rows(dataset, size))]
+    return IndexedFeed(pages, plan, shape, single_use=True)
 
 
 def _open_tables(source: Tables, plan: Plan, host: Host) -> IndexedFeed:
@@ -113,12 +132,14 @@ def _open_tables(source: Tables, plan: Plan, host: Host) -> IndexedFeed:
     return IndexedFeed(map(host.put, source.tables), plan, shape)
 
 
-def _surveyed(source: Listed | Catalog, host: Host, label: str, plan: Plan | None = None) -> Catalog:
-    catalog = source.survey(host.map) if isinstance(source, Listed) else source
-    check_not_empty(catalog.rows, label, plan)
-    return catalog
+def _scanned(
+    source: UnscannedFiles | SeekableDataset, host: Host, label: str, plan: Plan | None = None
+) -> SeekableDataset:
+    dataset = source.scan(host.map) if isinstance(source, UnscannedFiles) else source
+    check_not_empty(dataset.rows, label, plan)
+    return dataset
 
 
-def _page_rows(catalog: Catalog, size: int) -> int:
-    most = _MOST_ROWS_READ_ONE_BY_ONE if isinstance(catalog, RowCatalog) else _MOST_PAGE_ROWS
-    return max(1, min(most, _PAGE_BYTES * catalog.rows // max(1, size)))
+def _page_rows(dataset: SeekableDataset, size: int) -> int:
+    limit = _MAX_ROWS_READ_ONE_BY_ONE if isinstance(dataset, RandomAccessDataset) else _MAX_PAGE_ROWS
+    return max(1, min(limit, _PAGE_BYTES * dataset.rows // max(1, size)))

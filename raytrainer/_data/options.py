@@ -1,56 +1,48 @@
-"""Which files to read, and how. Users know it as `raytrainer.Files`."""
+"""The options for reading files, and their validation."""
 
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, get_args
+
+import pyarrow as pa
 
 from raytrainer._core.checks import Checks, is_whole
-from raytrainer._core.errors import ConfigError
-
-if TYPE_CHECKING:
-    import pyarrow as pa
+from raytrainer._data.extension_types import JSON
 
 Format = Literal["parquet", "arrow", "csv", "tsv", "jsonl", "text", "images"]
 Path = str | os.PathLike[str]
 
-_DELIMITED = ("csv", "tsv")
-_FORMATS_OF_OPTIONS = {
-    "types": ("parquet", "arrow", *_DELIMITED, "jsonl", "text"),
-    "encoding": (*_DELIMITED, "jsonl", "text"),
-    **dict.fromkeys(("delimiter", "quote", "decimal", "header", "names"), _DELIMITED),
-    "missing": (*_DELIMITED, "jsonl"),
-    **dict.fromkeys(("classes", "image_size"), ("images",)),
-}
-
 
 @dataclass(frozen=True)
 class Options:
+    """Which files to read, and how. Users know it by its subclass, `raytrainer.Files`."""
+
     paths: Path | Sequence[Path] = field(repr=False)
     """A path, URI or pattern, or a list of them."""
     _: KW_ONLY
     format: Format | None = None
-    """Unset: by the files' extensions."""
+    """The files' format. By default it follows from their extensions."""
     columns: Sequence[str] | None = None
-    """The columns to read. Unset: all."""
-    types: "Mapping[str, str | pa.DataType]" = field(default_factory=dict)
-    """Arrow types by column, such as {"zip": "string"}. In JSON, "json" gives the values as they are written."""
+    """The columns to read. By default all are read."""
+    types: Mapping[str, str | pa.DataType] = field(default_factory=dict)
+    """Arrow types by column, such as {"zip": "string"}. In JSON files, the type "json" keeps values as written."""
     encoding: str | None = None
-    """Of text. Unset: UTF-8, UTF-16 or Windows-1252, as the bytes show."""
+    """The text encoding. By default it is detected among UTF-8, UTF-16, UTF-32 and Windows-1252."""
     delimiter: str | None = None
-    """Between a CSV's cells. Unset: a comma, semicolon, tab or bar, as the lines show."""
+    """The character between a CSV's cells. By default it is detected among comma, semicolon, tab and bar."""
     quote: str | None = None
-    """Around a CSV's cells, or "" for none. Unset: a double quote."""
+    """The character that quotes a CSV's cells, or "" for none. The default is a double quote."""
     decimal: Literal[".", ","] | None = None
     """A CSV's decimal mark. The other one may then group thousands."""
     header: int | None = None
-    """The line, from 1, that has a CSV's column names."""
+    """The number of the line that has a CSV's column names, counted from 1."""
     names: Sequence[str] | None = None
-    """The column names of a CSV that has none, or in place of those on the line `header`."""
+    """Column names for a CSV without a header. Together with `header`, they replace the file's own."""
     missing: Sequence[str] | None = None
-    """What stands for a missing value in CSV or JSON, besides an empty cell or null."""
+    """The strings that mean a missing value in CSV or JSON, besides an empty cell or null."""
     classes: Sequence[str] | None = None
-    """The image folders in the order of their labels. Unset: by name."""
+    """The image folders in the order of their labels. By default they are sorted by name."""
     image_size: tuple[int, int] | None = None
     """The height and width to resize images to."""
 
@@ -81,20 +73,6 @@ class Options:
         check.mapping("types")
         check.store("types", {name: _arrow_type(check, kind) for name, kind in self.types.items()})
 
-    def check_applies(self, format: Format) -> None:
-        """Refuses an option that these files would ignore."""
-        for name, formats in _FORMATS_OF_OPTIONS.items():
-            if format not in formats and getattr(self, name) not in (None, {}):
-                raise ConfigError(
-                    f"Files.{name} is for {', '.join(formats)}, but the format of {self.listed_paths[0]} is {format}. "
-                    "Leave it out, or state the right rt.Files(format=...)."
-                )
-        if format != "jsonl" and _json_type() in self.types.values():
-            raise ConfigError(
-                f"Files.types has 'json', which is for jsonl, but the format of {self.listed_paths[0]} is {format}. "
-                "Read the column as text, and parse it in collate."
-            )
-
     @property
     def listed_paths(self) -> list[str]:
         return [str(path) for path in (self.paths if isinstance(self.paths, list | tuple) else [self.paths])]
@@ -113,18 +91,10 @@ def _is_mark(value: Any) -> bool:
     return isinstance(value, str) and len(value) == 1 and value not in "\r\n"
 
 
-def _json_type() -> "pa.DataType":
-    from raytrainer._data.extension_types import JSON
-
-    return JSON
-
-
-def _arrow_type(check: Checks, kind: Any) -> "pa.DataType":
-    import pyarrow as pa
-
+def _arrow_type(check: Checks, kind: Any) -> pa.DataType:
     if isinstance(kind, pa.DataType):
         return kind
     try:
-        return _json_type() if kind == "json" else pa.type_for_alias(kind)
+        return JSON if kind == "json" else pa.type_for_alias(kind)
     except (AttributeError, TypeError, ValueError):
         check.refuse("types", "Arrow types or their names, such as 'string', 'int64', 'float32' or 'json'")

@@ -1,8 +1,9 @@
-"""An epoch's order: a pure function of the data, the plan and the epoch.
+"""Defines the order of rows in an epoch, as a pure function of the data, the plan and the epoch.
 
-Data that can seek is cut into equal lanes. Each is read round from a random row, and their rows are dealt
-out in turn. That sequence is cut into windows, and each window is shuffled. So every window samples the
-whole data set, and yet a reader needs only one window in memory and one cursor for each lane.
+Data that can seek is split into equal, contiguous parts, called lanes. Each lane is read from a random row on,
+wrapping around at its end, and the lanes are interleaved row by row. That sequence is split into windows, and
+each window is shuffled. Every window thus samples the whole data set, yet a reader needs only one window in
+memory and one cursor for each lane.
 """
 
 from dataclasses import dataclass
@@ -14,21 +15,23 @@ from raytrainer._core.seeds import derive_seed
 from raytrainer._core.settings import Plan
 
 ORDER_VERSION = 1
-"""Recorded in each checkpoint. A position means nothing under another order."""
+"""Each checkpoint records this, since its position in the epoch is valid only for the same ordering algorithm."""
 LANES = 64
-_MOST_WINDOW_ROWS, _MOST_WINDOW_BYTES = 1 << 16, 1 << 28
+_MAX_WINDOW_ROWS, _MAX_WINDOW_BYTES = 1 << 16, 1 << 28
 
 
 def window_for(plan: Plan, row_bytes: int) -> int:
-    """A power of two by default, so that it hardly depends on which rows were measured."""
-    fitting = max(1, _MOST_WINDOW_BYTES // max(1, row_bytes))
-    return plan.shuffle_window or min(_MOST_WINDOW_ROWS, 1 << fitting.bit_length() - 1)
+    """Returns the shuffle window in rows. The default is a power of two, so it hardly depends on `row_bytes`."""
+    fitting = max(1, _MAX_WINDOW_BYTES // max(1, row_bytes))
+    return plan.shuffle_window or min(_MAX_WINDOW_ROWS, 1 << fitting.bit_length() - 1)
 
 
 @dataclass(frozen=True)
 class Order:
+    """The permutation of one epoch, which maps each position in the epoch to a row of the data."""
+
     rows: int
-    """The row count. For a stream, the rows seen so far, which settles the order of its full windows."""
+    """The row count. For a stream it is the count so far, which is enough to order the complete windows."""
     window: int = 1
     seed: int = 0
     epoch: int = 0
@@ -41,15 +44,16 @@ class Order:
         return cls(rows, window, plan.seed, epoch, min(lanes, rows) if rows > window else 1)
 
     @property
-    def is_the_datas_own(self) -> bool:
+    def is_unshuffled(self) -> bool:
         return self.window == self.lanes == 1
 
     def windows_at(self, positions: range) -> range:
+        """Returns the indices of the windows that overlap these positions."""
         return range(positions.start // self.window, (positions.stop - 1) // self.window + 1)
 
     def rows_at(self, positions: range) -> np.ndarray:
-        """The numbers of the rows, in the data's own order, that take these positions in the epoch."""
-        if self.is_the_datas_own:
+        """Returns the index of the row at each of these positions."""
+        if self.is_unshuffled:
             return np.arange(positions.start, positions.stop)
         starts = [(window, window * self.window) for window in self.windows_at(positions)]
         return np.concatenate(
@@ -60,7 +64,7 @@ class Order:
         )
 
     def runs_in(self, window: int) -> list[list[range]]:
-        """For each lane, the rows that it gives to a window: one run, or two where it comes round."""
+        """Returns the rows that each lane contributes to a window: one range, or two if the lane wraps around."""
         start, stop = window * self.window, min(self.rows, (window + 1) * self.window)
         lanes = []
         for lane, (first, size, offset) in enumerate(zip(*_lanes(self), strict=True)):
@@ -82,7 +86,7 @@ def _window_rows(order: Order, window: int) -> np.ndarray:
 
 @lru_cache(maxsize=4)
 def _lanes(order: Order) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each lane's first row, its length, and how far into it this epoch starts."""
+    """Returns each lane's first row, its length, and the offset at which this epoch starts reading it."""
     sizes = np.array([len(range(lane, order.rows, order.lanes)) for lane in range(order.lanes)])
     shares = _random(order, "lanes").random_sample(order.lanes) if order.lanes > 1 else 0
     return np.cumsum(sizes) - sizes, sizes, (shares * sizes).astype(np.int64)

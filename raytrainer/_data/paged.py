@@ -1,4 +1,4 @@
-"""Data that is read again in each epoch, a page at a time, already in the epoch's order."""
+"""Streams data that doesn't fit in memory. Each epoch is read again in pages, which are already shuffled."""
 
 import uuid
 from collections.abc import Callable, Iterator
@@ -12,13 +12,13 @@ from raytrainer._data.feed import Block, Shape, View, last_position
 from raytrainer._data.order import Order
 from raytrainer._data.reader import Reader
 
-Ask = Callable[[Order, range], Block]
-"""Asks for the rows at some positions, and returns without waiting for them."""
+RequestPage = Callable[[Order, range], Block]
+"""Requests the rows at a range of positions, and returns a block without waiting for them."""
 
 
 @dataclass(frozen=True)
 class Page:
-    """A block that is read by whoever loads it."""
+    """A block that is read from the data set only when it is loaded, by the process that loads it."""
 
     reader: Reader
     order: Order
@@ -34,11 +34,13 @@ class Page:
 
 
 class PagedFeed:
-    """It holds the pages of one view, of the next one, and of the last one for a rollback."""
+    """A feed that reads pages on demand. It prefetches one view ahead, and keeps one behind for a rollback."""
 
-    def __init__(self, ask: Ask, plan: Plan, shape: Shape, page_rows: int, pages_in_view: int) -> None:
+    def __init__(
+        self, request: RequestPage, plan: Plan, shape: Shape, page_rows: int, pages_in_view: int
+    ) -> None:
         self.rows, self.window = shape.rows, shape.window
-        self._ask, self._plan, self._shape, self._page_rows = ask, plan, shape, page_rows
+        self._request, self._plan, self._shape, self._page_rows = request, plan, shape, page_rows
         self._view_rows = -(-page_rows * pages_in_view // plan.batch_size) * plan.batch_size
         self._pages: dict[tuple[int, int], Block] = {}
 
@@ -49,16 +51,16 @@ class PagedFeed:
         now, ahead = list(self._keys(epoch, position, stop)), self._keys(epoch, stop, stop + self._view_rows)
         pages = {key: self._pages[key] for key in behind if key in self._pages}
         for key in [*now, *ahead]:
-            pages[key] = pages.get(key) or self._pages.get(key) or self._ask_for(*key)
+            pages[key] = pages.get(key) or self._pages.get(key) or self._request_page(*key)
         self._pages = pages
         first_row = position - position % self._page_rows
         return View(
-            Order(self.rows), tuple(pages[key] for key in now), stop, stop == end, first_row, passing=True
+            Order(self.rows), tuple(pages[key] for key in now), stop, stop == end, first_row, single_use=True
         )
 
     def head(self, idle: Callable[[], None]) -> View:
         rows = min(self.rows, self._plan.micro_batch_size or self._plan.batch_size)
-        return View(Order(rows), (self._ask(Order(self.rows), range(rows)),), rows)
+        return View(Order(rows), (self._request(Order(self.rows), range(rows)),), rows)
 
     def fingerprint(self, idle: Callable[[], None]) -> dict[str, Any]:
         return self._shape.fingerprint
@@ -73,14 +75,14 @@ class PagedFeed:
         self._pages = {}
 
     def _keys(self, epoch: int, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """The epoch and first position of each page. Positions past an epoch's ends lie in its neighbours."""
+        """Yields the epoch and first position of each page in a range, which may reach into adjacent epochs."""
         for shift in (-1, 0, 1):
             first, last = max(0, start - shift * self.rows), min(self.rows, stop - shift * self.rows)
             if first < last and 0 <= epoch + shift < (self._plan.epochs or epoch + 2):
                 starts = range(first - first % self._page_rows, last, self._page_rows)
                 yield from ((epoch + shift, at) for at in starts)
 
-    def _ask_for(self, epoch: int, start: int) -> Block:
-        return self._ask(
+    def _request_page(self, epoch: int, start: int) -> Block:
+        return self._request(
             self._shape.order(self._plan, epoch), range(start, min(self.rows, start + self._page_rows))
         )

@@ -1,4 +1,4 @@
-"""Expands glob patterns. A part of the path that exists as it is written is never a pattern."""
+"""Expands glob patterns. A path component that exists literally is never treated as a pattern."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ _WILDCARD = re.compile(r"[*?\[]")
 
 
 def split_pattern(filesystem: pafs.FileSystem, path: str) -> tuple[str, list[str]]:
-    """The folder before the first wildcard, and the parts from there on. A plain path has no such parts."""
+    """Returns the folder before the first wildcard, and the components from there on, if there are any."""
     parts = path.split("/")
     for index, part in enumerate(parts):
         if _WILDCARD.search(part) and not _exists(filesystem, "/".join(parts[: index + 1])):
@@ -19,7 +19,7 @@ def split_pattern(filesystem: pafs.FileSystem, path: str) -> tuple[str, list[str
 
 
 def matching_files(filesystem: pafs.FileSystem, folder: str, parts: Sequence[str]) -> list[pafs.FileInfo]:
-    """The files that match below a folder, and all files in the folders that match."""
+    """Returns the files under `folder` that match, and all files inside the folders that match."""
     if not parts or parts[0] == "**":
         below = _children(filesystem, folder, recursive=True)
         return [f for f in below if f.is_file and _fits(f.path[len(folder) + 1 :].split("/"), parts)]
@@ -37,7 +37,7 @@ def matching_files(filesystem: pafs.FileSystem, folder: str, parts: Sequence[str
 
 
 def _fits(names: Sequence[str], parts: Sequence[str]) -> bool:
-    """Whether a file's path, or a folder above it, matches. `**` stands for any number of folders."""
+    """Returns whether a file's path, or a folder above it, matches. `**` stands for any number of folders."""
     if not parts or not names:
         return not parts
     if parts[0] == "**":

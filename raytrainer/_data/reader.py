@@ -1,4 +1,4 @@
-"""Reads any stretch of an epoch from a catalog, holding no more than two windows."""
+"""Reads any range of an epoch's positions from a data set, with at most two shuffle windows in memory."""
 
 import threading
 from collections.abc import Iterator
@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from raytrainer._core.errors import DataError
-from raytrainer._data.catalog import Catalog, RowCatalog
+from raytrainer._data.dataset import RandomAccessDataset, SeekableDataset
 from raytrainer._data.order import Order
 
 _BLOCK_BYTES = 1 << 25
 _THREADS = 8
 
 
-def joined(tables: list[pa.Table]) -> pa.Table:
+def concatenate(tables: list[pa.Table]) -> pa.Table:
     try:
         return pa.concat_tables(tables, promote_options="permissive").combine_chunks()
     except pa.ArrowTypeError as error:
@@ -24,17 +24,18 @@ def joined(tables: list[pa.Table]) -> pa.Table:
 
 
 class Cursor:
-    """It goes on from where it stopped, and seeks only when it must."""
+    """Reads ranges of rows, and seeks only if a range doesn't start where the last one ended."""
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog, self._at = catalog, -1
+    def __init__(self, dataset: SeekableDataset) -> None:
+        self._dataset, self._at = dataset, -1
         self._tables: Iterator[pa.Table] = iter(())
         self._rest: pa.Table | None = None
 
     def read(self, rows: range) -> Iterator[pa.Table]:
         if self._at != rows.start:
-            self._tables, self._rest = self._catalog.tables(int(rows.start)), None
-        self._at, left = -1, len(rows)  # it has no place if reading fails
+            self._tables, self._rest = self._dataset.tables(int(rows.start)), None
+        # The position is unset meanwhile, so that the next read seeks if this one fails.
+        self._at, left = -1, len(rows)
         while left:
             table = self._rest or next(self._tables)
             self._rest = table.slice(left) if len(table) > left else None
@@ -43,25 +44,27 @@ class Cursor:
         self._at = rows.stop
 
 
-def blocks_of(catalog: Catalog, rows: range) -> Iterator[pa.Table]:
-    """In the data's own order."""
+def blocks_of(dataset: SeekableDataset, rows: range) -> Iterator[pa.Table]:
+    """Yields a range of rows, unshuffled, in tables of about `_BLOCK_BYTES`."""
     tables, size = list[pa.Table](), 0
-    for table in Cursor(catalog).read(rows):
+    for table in Cursor(dataset).read(rows):
         tables.append(table)
         if (size := size + table.nbytes) >= _BLOCK_BYTES:
-            yield joined(tables)
+            yield concatenate(tables)
             tables, size = [], 0
     if tables:
-        yield joined(tables)
+        yield concatenate(tables)
 
 
 class _Window:
+    """The rows of one shuffle window, which can be looked up by their index in the data set."""
+
     def __init__(self, lanes: list[list[range]], tables: list[pa.Table]) -> None:
         runs = [run for lane in lanes for run in lane]
         starts, sizes = np.array([run.start for run in runs]), np.array([len(run) for run in runs])
         by_start = np.argsort(starts)
         self._starts, self._places = starts[by_start], (np.cumsum(sizes) - sizes)[by_start]
-        self._table = joined(tables)
+        self._table = concatenate(tables)
 
     def take(self, rows: np.ndarray) -> pa.Table:
         runs = np.searchsorted(self._starts, rows, side="right") - 1
@@ -69,35 +72,36 @@ class _Window:
 
 
 class Reader:
-    """It is quickest when asked in the epoch's order, and right in any."""
+    """Reads a data set in an epoch's order. Requests may come in any order, but consecutive ones are fastest."""
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog, self._lock = catalog, threading.Lock()
-        self._in_order, self._cursors = Cursor(catalog), [Cursor(catalog) for _ in range(catalog.lanes)]
+    def __init__(self, dataset: SeekableDataset) -> None:
+        self._dataset, self._lock = dataset, threading.Lock()
+        self._in_order, self._cursors = Cursor(dataset), [Cursor(dataset) for _ in range(dataset.lanes)]
         self._windows: dict[tuple[Order, int], Future[_Window]] = {}
         self._ahead, self._lanes = ThreadPoolExecutor(1), ThreadPoolExecutor(_THREADS)
 
-    def __reduce__(self) -> tuple[type["Reader"], tuple[Catalog]]:
-        return Reader, (self._catalog,)
+    def __reduce__(self) -> tuple[type["Reader"], tuple[SeekableDataset]]:
+        return Reader, (self._dataset,)
 
     def read(self, order: Order, positions: range) -> pa.Table:
         with self._lock:
-            if isinstance(self._catalog, RowCatalog):
-                return self._catalog.take(order.rows_at(positions), order.seed, order.epoch)
-            if order.is_the_datas_own:
-                return joined(list(self._in_order.read(positions)))
+            if isinstance(self._dataset, RandomAccessDataset):
+                return self._dataset.take(order.rows_at(positions), order.seed, order.epoch)
+            if order.is_unshuffled:
+                return concatenate(list(self._in_order.read(positions)))
             tables = []
             for number in order.windows_at(positions):
                 start, stop = number * order.window, (number + 1) * order.window
                 rows = order.rows_at(range(max(start, positions.start), min(stop, positions.stop)))
                 tables.append(self._window(order, number).take(rows))
-            return joined(tables)
+            return concatenate(tables)
 
     def close(self) -> None:
         for pool in (self._ahead, self._lanes):
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _window(self, order: Order, number: int) -> _Window:
+        """Returns a window, starts to prefetch the next one, and drops all others."""
         is_last = (number + 1) * order.window >= order.rows
         wanted = [
             (order, number),

@@ -1,4 +1,4 @@
-"""Sorts what the user passed as data into the few kinds that are read differently."""
+"""Classifies what the user passed as data into the few kinds of source that are read differently."""
 
 import os
 import sys
@@ -10,12 +10,13 @@ import pyarrow as pa
 
 from raytrainer._core.errors import DataError
 from raytrainer._core.settings import Plan
-from raytrainer._data.catalog import Catalog
+from raytrainer._data.dataset import SeekableDataset
 from raytrainer._data.feed import check_not_empty
-from raytrainer._data.files import READERS, Listed
-from raytrainer._data.images import ImageCatalog
-from raytrainer._data.indexed import ArrowRowsCatalog, ItemCatalog
+from raytrainer._data.files import UnscannedFiles
+from raytrainer._data.formats.registry import FORMATS, check_options_apply
+from raytrainer._data.images import ImageDataset
 from raytrainer._data.listing import list_files
+from raytrainer._data.map_style import HuggingFaceDataset, MapStyleDataset
 from raytrainer._data.options import Options
 from raytrainer._data.reader import blocks_of
 
@@ -24,19 +25,26 @@ _BLOCK_BYTES = 1 << 27
 
 @dataclass(frozen=True)
 class Tables:
+    """Data that is already in the driver's memory, split into tables of block size."""
+
     tables: list[pa.Table]
 
 
 @dataclass(frozen=True)
 class RayDataset:
+    """A `ray.data.Dataset`, wrapped so that it can be recognized without importing Ray."""
+
     dataset: Any
 
 
-Source = Tables | Listed | Catalog | RayDataset
+Source = Tables | UnscannedFiles | SeekableDataset | RayDataset
 
 
 def resolve(data: Any, label: str, plan: Plan | None = None) -> Source:
-    """Check all that can be checked without reading rows. With a `plan`, the data must fill a step."""
+    """Returns the source for the user's data, after every check that needs no rows to be read.
+
+    `label` names the data in errors. If a `plan` is given, the data must fill at least one step.
+    """
     if _is_instance(data, "ray.data", "Dataset"):
         return RayDataset(data)
     paths = list(data) if isinstance(data, list | tuple) else [data]
@@ -45,45 +53,46 @@ def resolve(data: Any, label: str, plan: Plan | None = None) -> Source:
     source = _open_files(data, label) if isinstance(data, Options) else _open_object(data, label)
     if isinstance(source, Tables):
         check_not_empty(sum(map(len, source.tables)), label, plan)
-    elif isinstance(source, Catalog):
+    elif isinstance(source, SeekableDataset):
         check_not_empty(source.rows, label, plan)
     return source
 
 
 def columns_of(source: Source) -> Sequence[str] | None:
-    """Where they are known without reading a row."""
+    """Returns the column names, or None if rows would have to be read to know them."""
     if isinstance(source, Tables):
         return source.tables[0].column_names
-    return source.columns if isinstance(source, Catalog) else None
+    return source.columns if isinstance(source, SeekableDataset) else None
 
 
 def read_whole(options: Options) -> pa.Table:
+    """Reads files into one table, in this process."""
     source = _open_files(options, "given")
-    catalog = source.survey() if isinstance(source, Listed) else source
-    if not catalog.rows:
+    dataset = source.scan() if isinstance(source, UnscannedFiles) else source
+    if not dataset.rows:
         raise DataError(f"There are no rows in {', '.join(options.listed_paths[:3])}. Check the files.")
-    return pa.concat_tables(blocks_of(catalog, range(catalog.rows)))
+    return pa.concat_tables(blocks_of(dataset, range(dataset.rows)))
 
 
-def _open_files(options: Options, label: str) -> Listed | Catalog:
+def _open_files(options: Options, label: str) -> UnscannedFiles | SeekableDataset:
     if "" in options.listed_paths:
         raise DataError(f"The path of the {label} data is empty. Name a file, a folder or a pattern.")
     kind, entries = list_files(options)
     if entries:
-        options.check_applies(kind)
-    if kind == "images":
-        return ImageCatalog(entries, options)
-    listed = Listed(READERS[kind], entries, options)
-    return listed if listed.reader.SURVEY_READS_ROWS else listed.survey()
+        check_options_apply(options, kind)
+    if (reader := FORMATS[kind].reader) is None:
+        return ImageDataset(entries, options)
+    files = UnscannedFiles(reader, entries, options)
+    return files if reader.SCAN_READS_ROWS else files.scan()
 
 
-def _open_object(data: Any, label: str) -> Tables | Catalog:
+def _open_object(data: Any, label: str) -> Tables | SeekableDataset:
     if isinstance(data, pa.Table | pa.RecordBatch):
         return _as_tables(pa.table(data), label)
     if _is_instance(data, "pandas", "DataFrame"):
         return _as_tables(_frame_as_table(data, label), label)
     if _is_instance(data, "datasets.arrow_dataset", "Dataset"):
-        return ArrowRowsCatalog(data) if ArrowRowsCatalog.suits(data) else ItemCatalog(data)
+        return HuggingFaceDataset(data) if HuggingFaceDataset.is_plain_arrow(data) else MapStyleDataset(data)
     if _is_instance(data, "datasets.dataset_dict", "DatasetDict"):
         raise DataError(f"The {label} data has the splits {list(data)}. Pass one of them.")
     if _is_instance(data, "torch.utils.data", "DataLoader"):
@@ -105,7 +114,7 @@ def _open_object(data: Any, label: str) -> Tables | Catalog:
             f"The {label} data is a {type(data).__name__}. Pass a path or a list of paths, rt.Files, a "
             "ray.data.Dataset, a pyarrow table, a pandas frame, or a torch or Hugging Face data set with a length."
         )
-    return ItemCatalog(data)
+    return MapStyleDataset(data)
 
 
 def _as_tables(table: pa.Table, label: str) -> Tables:
@@ -128,5 +137,5 @@ def _frame_as_table(frame: Any, label: str) -> pa.Table:
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:
-    """Without importing the module: if nobody has, nothing is an instance of its classes."""
+    """Works like `isinstance`, but returns False for a module that isn't imported yet instead of importing it."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))

@@ -1,4 +1,4 @@
-"""Cuts an epoch's positions into steps, steps into micro-batches, and deals those to workers."""
+"""Splits an epoch into steps and steps into micro-batches, and assigns the micro-batches to workers."""
 
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
@@ -11,18 +11,22 @@ def count_steps(rows: int, plan: Plan) -> int:
 
 
 def total_steps(rows: int | None, plan: Plan) -> int | None:
-    """The run's length, where an epoch has `rows` rows."""
+    """Returns the number of steps in the run if an epoch has `rows` rows, or None if that isn't known."""
     if rows is None or plan.epochs is None:
         return plan.steps
     return min(filter(None, [plan.steps, plan.epochs * count_steps(rows, plan)]), default=0)
 
 
 def cut(positions: range, size: int) -> Iterator[range]:
+    """Splits a range into consecutive ranges of `size`. The last may be shorter."""
     return (positions[start : start + size] for start in range(0, len(positions), size))
 
 
 def micro_batches(step: range, plan: Plan) -> list[range]:
-    """A left-over single row joins the micro-batch before it, since BatchNorm would raise."""
+    """Splits a step into micro-batches.
+
+    A last micro-batch of one row is merged into the one before it, since BatchNorm raises on a single row.
+    """
     parts = list(cut(step, plan.micro_batch_size or plan.batch_size))
     if len(parts) > 1 and len(parts[-1]) == 1 < len(parts[-2]):
         parts[-2:] = [range(parts[-2].start, step.stop)]
@@ -30,7 +34,7 @@ def micro_batches(step: range, plan: Plan) -> list[range]:
 
 
 def deal(count: int, workers: int) -> tuple[range, ...]:
-    """Contiguous runs for each rank. Lower ranks take the odd ones, and higher ranks may get none."""
+    """Splits `count` items into a contiguous range for each rank. Lower ranks take the remainder."""
     each, odd = divmod(count, workers)
     ends = accumulate((each + (rank < odd) for rank in range(workers)), initial=0)
     return tuple(range(start, stop) for start, stop in pairwise(ends))

@@ -1,4 +1,4 @@
-"""A lazy data set: it runs again each epoch, and only a bounded stretch of it is held."""
+"""Streams a lazy data set, which is executed again in each epoch. Only a bounded part of it is in memory."""
 
 import json
 import threading
@@ -14,11 +14,12 @@ from raytrainer._data.feed import Block, View, check_not_empty, last_position
 from raytrainer._data.order import Order, window_for
 from raytrainer._data.training_schema import without_notes
 
-_LEADING_ROWS = 256  # a stream is known by its columns and this many rows
-_WITNESS_ROWS = 16
+# A stream's fingerprint covers its columns and this many rows.
+_LEADING_ROWS = 256
+_CHECKED_ROWS = 16
 
 Describe = Callable[[Sequence[Block], int, int, Callable[[], None]], tuple[dict[str, Any], int]]
-"""Runs `describe_stretch` where the blocks are, and idles meanwhile."""
+"""Runs `describe_rows` where the blocks are stored, and calls the idle callback while it waits."""
 
 
 class Pipeline(Protocol):
@@ -29,8 +30,8 @@ class Pipeline(Protocol):
     def cancel(self) -> None: ...
 
 
-class _Pass:
-    """Pulls one execution's blocks on a thread of its own, no further than they are wanted."""
+class _Prefetcher:
+    """Pulls the blocks of one execution on a background thread, and pauses once it has enough rows."""
 
     def __init__(self, pipeline: Pipeline, wanted: int) -> None:
         self.blocks: deque[Block] = deque()
@@ -44,6 +45,7 @@ class _Pass:
         self._thread.start()
 
     def wait_for(self, rows: int, ahead: int, idle: Callable[[], None]) -> None:
+        """Waits until `rows` rows have arrived or the stream has ended, and prefetches `ahead` more."""
         with self.changed:
             self._wanted = max(self._wanted, rows + ahead)
             self.changed.notify_all()
@@ -58,7 +60,7 @@ class _Pass:
     def leading(self, rows: int, idle: Callable[[], None]) -> tuple[Block, ...]:
         self.wait_for(rows, 0, idle)
         with self.changed:
-            return _holding(range(rows), self.blocks, self.first_row)[0]
+            return _blocks_covering(range(rows), self.blocks, self.first_row)[0]
 
     def forget_before(self, row: int) -> None:
         while self.blocks and self.first_row + self.blocks[0].rows <= row:
@@ -90,44 +92,46 @@ class _Pass:
 
 
 class StreamedFeed:
+    """A feed over a lazy data set, whose length is unknown and which can only be read from its start."""
+
     rows = None
 
     def __init__(self, execute: Callable[[], Pipeline], plan: Plan, describe: Describe) -> None:
         self._execute, self._plan, self._describe = execute, plan, describe
         self.window = 1
-        self._unclaimed: _Pass | None = _Pass(execute(), _LEADING_ROWS)
-        """Started early, since an execution takes seconds to start. It serves whichever epoch comes next."""
-        self._current: _Pass | None = None
-        self._previous: _Pass | None = None
-        """The end of the last epoch, while a short rollback could still return to it."""
+        self._upcoming: _Prefetcher | None = _Prefetcher(execute(), _LEADING_ROWS)
+        """The execution for the next epoch. It is started early, since starting takes seconds."""
+        self._current: _Prefetcher | None = None
+        self._previous: _Prefetcher | None = None
+        """The previous epoch's execution, kept while a short rollback could still return to it."""
         self._epoch = -1
         self._head: View | None = None
-        self._known_by: dict[str, Any] = {}
+        self._fingerprint: dict[str, Any] = {}
 
     def head(self, idle: Callable[[], None]) -> View:
         if self._head is None:
-            assert self._unclaimed, "the head is read before the first epoch"
-            first = self._unclaimed
+            assert self._upcoming, "the head is read before the first epoch"
+            first = self._upcoming
             blocks = first.leading(max(_LEADING_ROWS, self._plan.batch_size), idle)
             rows = sum(block.rows for block in blocks)
             check_not_empty(rows, "training", self._plan)
-            self._known_by, row_bytes = self._describe(blocks, 0, _LEADING_ROWS, idle)
+            self._fingerprint, row_bytes = self._describe(blocks, 0, _LEADING_ROWS, idle)
             self._head, self.window = (
                 View(Order(rows), blocks, rows),
                 window_for(self._plan, row_bytes),
             )
-            first.wait_for(0, self._ahead, idle)
+            first.wait_for(0, self._prefetch_rows, idle)
         return self._head
 
     def fingerprint(self, idle: Callable[[], None]) -> dict[str, Any]:
         self.head(idle)
-        return {"read": "every epoch", **self._known_by}
+        return {"read": "every epoch", **self._fingerprint}
 
     def witness(self, position: int, idle: Callable[[], None]) -> str | None:
         assert self._current, "there has been no view"
         with self._current.changed:
             blocks, first_row = list(self._current.blocks), self._current.first_row
-        start = max(0, position - _WITNESS_ROWS)
+        start = max(0, position - _CHECKED_ROWS)
         found, _ = self._describe(blocks, start - first_row, position - start, idle)
         return xxhash.xxh3_64_hexdigest(json.dumps(without_notes(found)).encode())
 
@@ -135,20 +139,24 @@ class StreamedFeed:
         assert self._current, "there has been no view"
         blocks = self._current.leading(max(_LEADING_ROWS, self._plan.batch_size), idle)
         found, _ = self._describe(blocks, 0, _LEADING_ROWS, idle)
-        return without_notes(found) == without_notes(self._known_by)
+        return without_notes(found) == without_notes(self._fingerprint)
 
     def view(self, epoch: int, position: int, idle: Callable[[], None]) -> View:
         self.head(idle)
         plan, batch = self._plan, self._plan.batch_size
-        current = self._pass_for(epoch, max(0, min(self._window_start(position), position - _WITNESS_ROWS)))
-        # A step's windows must be whole, and a further batch must be in sight to tell that it isn't the last.
-        needed = self._window_start(position + batch - 1) + self._mixed + batch
-        floor = self._window_start(position - self._ahead)  # what a short rollback would return to
+        current = self._prefetcher_for(
+            epoch, max(0, min(self._window_start(position), position - _CHECKED_ROWS))
+        )
+        # A step needs its windows complete, and one more batch to show that it isn't the epoch's last.
+        needed = self._window_start(position + batch - 1) + self._shuffled_rows + batch
+        # Rows from here on are kept for a short rollback.
+        floor = self._window_start(position - self._prefetch_rows)
         if floor > 0:
             self._previous = None
-        while True:  # in stages, so that a resume deep into the epoch doesn't hold all the rows before it
-            stage = min(needed, current.seen + self._ahead)
-            current.wait_for(stage, self._ahead, idle)
+        # Advance in stages, so that a resume deep into the epoch doesn't hold all the rows before it.
+        while True:
+            stage = min(needed, current.seen + self._prefetch_rows)
+            current.wait_for(stage, self._prefetch_rows, idle)
             with current.changed:
                 current.forget_before(floor)
                 seen, ended, blocks, first_row = (
@@ -162,34 +170,37 @@ class StreamedFeed:
         if ended:
             check_not_empty(seen, "training", plan)
             stop = last_position(seen, position, plan)
-            if self._unclaimed is None and (plan.epochs is None or epoch + 1 < plan.epochs):
-                self._unclaimed = _Pass(self._execute(), self._ahead)
+            if self._upcoming is None and (plan.epochs is None or epoch + 1 < plan.epochs):
+                self._upcoming = _Prefetcher(self._execute(), self._prefetch_rows)
         else:
             stop = position + (min(self._window_start(seen), seen - batch) - position) // batch * batch
-        wanted = range(self._window_start(position), min(seen, self._window_start(stop - 1) + self._mixed))
-        blocks, first_row = _holding(wanted, blocks, first_row)
+        wanted = range(
+            self._window_start(position), min(seen, self._window_start(stop - 1) + self._shuffled_rows)
+        )
+        blocks, first_row = _blocks_covering(wanted, blocks, first_row)
         return View(Order.of(plan, epoch, seen, self.window), blocks, stop, ended, first_row)
 
     def close(self) -> None:
-        for each in filter(None, [self._current, self._unclaimed]):
+        for each in filter(None, [self._current, self._upcoming]):
             each.cancel()
 
     @property
-    def _mixed(self) -> int:
+    def _shuffled_rows(self) -> int:
         return self.window if self._plan.shuffle else 1
 
     @property
-    def _ahead(self) -> int:
-        return self.window + 2 * self._plan.batch_size + _WITNESS_ROWS
+    def _prefetch_rows(self) -> int:
+        return self.window + 2 * self._plan.batch_size + _CHECKED_ROWS
 
     def _window_start(self, position: int) -> int:
-        return position - position % self._mixed
+        return position - position % self._shuffled_rows
 
-    def _pass_for(self, epoch: int, row: int) -> _Pass:
+    def _prefetcher_for(self, epoch: int, row: int) -> _Prefetcher:
+        """Returns an execution of `epoch` that still holds `row` or has yet to reach it. It may start one."""
         if self._previous and epoch == self._epoch - 1 and row >= self._previous.first_row:
-            if self._unclaimed:
-                self._unclaimed.cancel()
-            self._unclaimed, self._current, self._previous = self._current, self._previous, None
+            if self._upcoming:
+                self._upcoming.cancel()
+            self._upcoming, self._current, self._previous = self._current, self._previous, None
             self._epoch = epoch
         if self._current is None or epoch != self._epoch or row < self._current.first_row:
             self._previous = (
@@ -197,13 +208,13 @@ class StreamedFeed:
             )
             if self._current:
                 self._current.cancel()
-            self._current = self._unclaimed or _Pass(self._execute(), self._ahead)
-            self._epoch, self._unclaimed = epoch, None
+            self._current = self._upcoming or _Prefetcher(self._execute(), self._prefetch_rows)
+            self._epoch, self._upcoming = epoch, None
         return self._current
 
 
-def _holding(rows: range, blocks: Sequence[Block], first_row: int) -> tuple[tuple[Block, ...], int]:
-    """Only the blocks that have some of these rows, so that workers hold no others."""
+def _blocks_covering(rows: range, blocks: Sequence[Block], first_row: int) -> tuple[tuple[Block, ...], int]:
+    """Returns the blocks that overlap `rows`, and the index of their first row. Workers then hold no others."""
     placed = zip(accumulate((block.rows for block in blocks), initial=first_row), blocks, strict=False)
     kept = [
         (start, block) for start, block in placed if start < rows.stop and rows.start < start + block.rows

@@ -1,7 +1,7 @@
-"""Loader threads, used again and again.
+"""A pool of reusable threads for the loaders.
 
-glibc gives each new thread another heap, and a worker keeps freed memory. With a new thread for each run of
-steps, its memory would grow until every heap had held a loader's buffers.
+glibc gives each new thread its own heap, and a worker never returns freed memory to the system. A new thread
+for every read would therefore make the worker's memory grow with each heap that it used.
 """
 
 import os
@@ -15,8 +15,8 @@ _idle: list[SimpleQueue[Work]] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 
-def on_a_spare_thread(work: Work) -> None:
-    """It never waits for earlier work, which may be stuck on a lost block."""
+def run_on_reused_thread(work: Work) -> None:
+    """Runs `work` on an idle thread or a new one. It never waits for earlier work, which may be stuck."""
     try:
         inbox = _idle.pop()
     except IndexError:

@@ -1,4 +1,4 @@
-"""Holds validation, evaluation and prediction data to the types that the training data had."""
+"""Compares the column types of validation and prediction data with the training data's, and converts numbers."""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,8 +15,10 @@ log = logging.getLogger(__name__)
 
 JSON_VALUES, PIXELS, TEXT = "json", "pixels", "string"
 _FLOATS = ("halffloat", "float", "double")
-_WHOLE = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
-_DTYPES = {name: np.dtype(pa.type_for_alias(name).to_pandas_dtype()) for name in (*_FLOATS, *_WHOLE)}
+_INTEGERS_AND_BOOL = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
+_DTYPES = {
+    name: np.dtype(pa.type_for_alias(name).to_pandas_dtype()) for name in (*_FLOATS, *_INTEGERS_AND_BOOL)
+}
 
 
 def is_number(kind: str | None) -> bool:
@@ -28,7 +30,7 @@ def is_time(kind: str) -> bool:
 
 
 def type_name(kind: pa.DataType, in_lists: bool = False) -> str | None:
-    """What `TrainingSchema.types` holds for a column of this type. None for types that aren't compared."""
+    """Returns the name under which `TrainingSchema.types` records a type, or None if it isn't compared."""
     if kind == JSON:
         return JSON_VALUES
     if isinstance(kind, pa.BaseExtensionType):
@@ -42,29 +44,29 @@ def type_name(kind: pa.DataType, in_lists: bool = False) -> str | None:
     return str(kind) if str(kind) in _DTYPES or is_time(str(kind)) else None
 
 
-def noting_types(tables: Iterable[pa.Table], types: dict[str, str]) -> Iterator[pa.Table]:
-    """Passes the tables on, and adds the types of the columns that have values to `types`."""
+def record_types(tables: Iterable[pa.Table], types: dict[str, str]) -> Iterator[pa.Table]:
+    """Yields the tables unchanged, and records in `types` the type of each column that has values."""
     for table in tables:
         for name, column in zip(table.column_names, table.columns, strict=True):
             kind = _type_of(column) if column.null_count < len(column) else None
-            if kind and (name not in types or (kind in _FLOATS and types[name] in _WHOLE)):
+            if kind and (name not in types or (kind in _FLOATS and types[name] in _INTEGERS_AND_BOOL)):
                 types[name] = kind
         yield table
 
 
 def types_of(table: pa.Table) -> dict[str, str]:
     types: dict[str, str] = {}
-    next(noting_types([table], types))
+    next(record_types([table], types))
     return types
 
 
 def check_types(own: Mapping[str, str], training: Mapping[str, str], label: str) -> None:
-    """Tells of the columns that no conversion could make alike."""
+    """Warns or raises about columns that can't be converted to their type in the training data."""
     for name in (name for name in own if name in training):
         kinds = {own[name], training[name]}
         cause = (
-            f"The column {name!r} holds {_shown(own[name])} in the {label} data, but {_shown(training[name])} in "
-            "the training data."
+            f"The column {name!r} holds {_display_name(own[name])} in the {label} data, but "
+            f"{_display_name(training[name])} in the training data."
         )
         if PIXELS in kinds and kinds & set(_FLOATS):
             raise DataError(
@@ -75,7 +77,7 @@ def check_types(own: Mapping[str, str], training: Mapping[str, str], label: str)
 
 
 def converted(columns: dict[str, np.ndarray], training: Mapping[str, str]) -> dict[str, np.ndarray]:
-    """One micro-batch, with its numbers in the training data's types wherever that changes no value."""
+    """Returns a micro-batch with its numbers cast to the training data's types, where that changes no value."""
     wanted = {name: _DTYPES.get("uint8" if kind == PIXELS else kind) for name, kind in training.items()}
     return {
         name: column if (dtype := wanted.get(name)) is None else _converted(name, column, dtype)
@@ -91,18 +93,20 @@ def _converted(name: str, column: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return column
     with np.errstate(invalid="ignore", over="ignore"):
         cast = column.astype(dtype)
-        if dtype.kind == "f":  # the default batch warns if its own floats round these
+        # Large integers stay in float64. The default `collate` warns if it then rounds them.
+        if dtype.kind == "f":
             return cast if (cast == column).all() else column.astype(np.float64)
     if (cast == column).all():
         return cast
-    if ((cast != column) & ~np.isnan(column)).any():  # the training data's own gaps make floats too
+    # NaN alone causes no warning, since missing integers become floats in training too.
+    if ((cast != column) & ~np.isnan(column)).any():
         _warn_of_other_numbers(name, dtype, column.dtype)
     return column
 
 
-@cache  # once in each process
+@cache
 def _warn_of_other_kind(cause: str) -> None:
-    """This is no error, since such a column is often an id that the task never reads."""
+    """Warns once in each process. It isn't an error, since such a column is often an id that the task ignores."""
     log.warning(
         "%s It arrives as it is. If the task uses it, give it one type in both. For files, rt.Files(types=...) "
         "converts it, and rt.Files(columns=...) leaves it out.",
@@ -110,8 +114,9 @@ def _warn_of_other_kind(cause: str) -> None:
     )
 
 
-@cache  # once in each process
+@cache
 def _warn_of_other_numbers(name: str, usual: np.dtype, own: np.dtype) -> None:
+    """Warns, once in each process, that a column couldn't be cast to its training type."""
     log.warning(
         "The column %r was %s in training, which can't hold some of its values here, so those batches have it as "
         "%s. To have one type throughout, store the training data as that, or state it with rt.Files(types=...).",
@@ -134,6 +139,6 @@ def _family(kind: str) -> str:
     return kind if kind in (TEXT, JSON_VALUES) else "times" if is_time(kind) else "numbers"
 
 
-def _shown(kind: str) -> str:
+def _display_name(kind: str) -> str:
     words = {TEXT: "text", PIXELS: "uint8", JSON_VALUES: "values of several kinds"}
     return words.get(kind) or str(_DTYPES.get(kind, kind))

@@ -39,10 +39,10 @@ class RayLauncher:
         stack.enter_context(internals.without_alarms())
 
     def place(self, train: Source | None = None, *, read_once: Sequence[Source]) -> Placement:
-        self._streams = train is not None and feeds.streams(train)
+        self._streams = train is not None and feeds.is_lazy(train)
         placement = place(self._cluster, runtime.capacity(own=self._owns_ray), streams=self._streams)
         # A pipeline with actors of its own needs more than the one CPU that the workers would leave.
-        may_need_more = any(map(feeds.streams, read_once))
+        may_need_more = any(map(feeds.is_lazy, read_once))
         self._placement = replace(placement, leaves_cpu=False) if may_need_more else placement
         return self._placement
 

@@ -279,8 +279,8 @@ def test_a_full_disk_ends_the_run_and_a_damaged_checkpoint_is_passed_over(
 def test_streaming_data_outlives_the_node_that_reads_it(nodes, play, tmp_path, monkeypatch, source):
     nodes.add(cpus=2), nodes.add(cpus=2)
     pq.write_table(TRAIN, tmp_path / "train.parquet")
-    monkeypatch.setattr(readers.RayHost, "room", 0)
-    monkeypatch.setattr(opening, "_MOST_PAGE_ROWS", 24)
+    monkeypatch.setattr(readers.RayHost, "max_loaded_bytes", 0)
+    monkeypatch.setattr(opening, "_MAX_PAGE_ROWS", 24)
 
     def noting_its_process(rows):
         (tmp_path / "map").write_text(str(os.getpid()))

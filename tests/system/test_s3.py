@@ -54,5 +54,5 @@ def test_two_workers_stream_from_s3_and_resume_a_run_begun_on_local_files(s3, tm
         return rt.fit(Mlp, train, **split_settings(s3(data, "_runs"), chosen))
 
     fit(data, epochs=1, name="run")
-    monkeypatch.setattr(readers.RayHost, "room", 0)
+    monkeypatch.setattr(readers.RayHost, "max_loaded_bytes", 0)
     assert_same_run(fit(s3(data), name="run", workers=2), fit(data), Mlp)

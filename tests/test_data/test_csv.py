@@ -12,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raytrainer as rt
-from raytrainer._data.formats import layout, text
+from raytrainer._data.formats import encoding, limits, text
+from raytrainer._data.formats.csv import parser
 from support.tasks import Mlp
 
 CLEAN = 'id,name,price,sold\n1,Café,1234.5,true\n2,"two\nlines, ""quoted""",,false\n3,,-0.25,true\n'
@@ -243,8 +244,8 @@ def test_each_guess_is_said_aloud(read, caplog):
     "filling", ["x" * 99 + "\n", "x" * 100], ids=["an unclosed quote", "an endless line"]
 )
 def test_an_oversized_row_is_refused_without_being_held(read, monkeypatch, filling):
-    for module in (text, layout):
-        monkeypatch.setattr(module, "MOST_ROW_CHARACTERS", 1 << 20)
+    for module in (encoding, limits, parser, text):
+        monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 1 << 20)
     content = gzip.compress(('a,b\n1,2\n3,"' + filling * 500_000).encode(), 1)
     tracemalloc.start()
     with pytest.raises(rt.DataError, match="line 3: the row is longer than the limit"):

@@ -210,7 +210,7 @@ def test_blocks_that_disagree_on_their_columns_are_refused():
 
 @pytest.mark.parametrize("least_chunk_bytes", [0, 1 << 20])
 def test_rows_from_several_blocks_and_chunks_convert_as_they_would_alone(monkeypatch, least_chunk_bytes):
-    monkeypatch.setattr(gather, "_LEAST_CHUNK_BYTES", least_chunk_bytes)
+    monkeypatch.setattr(gather, "_MIN_CHUNK_BYTES", least_chunk_bytes)
     data = pa.concat_tables([VARIED[:1], VARIED[1:], VARIED[:0], VARIED[2:], VARIED[:3]])
     view = View(Order(9, 9), (LocalBlock(data[:5]), LocalBlock(data[5:])), 9)
     spans = [range(2), range(2, 3), range(4, 9)]

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from functools import partial
+from typing import get_args
 
 import datasets
 import numpy as np
@@ -18,6 +19,8 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import raytrainer as rt
 from raytrainer._data import images
+from raytrainer._data.formats.registry import FORMATS
+from raytrainer._data.options import Format
 from support.files import FLAT, WRITERS, write_images
 from support.plain import assert_matches_plain, assert_same_run, curve, interrupted, plain_loop, tensors
 from support.tasks import Mlp, table
@@ -227,7 +230,7 @@ def test_images_come_upright_in_rgb_and_a_bad_one_is_named(tmp_path, monkeypatch
     (tmp_path / "c.png").write_bytes((tmp_path / "c.png").read_bytes()[:-25])
     with pytest.raises(rt.DataError, match=r"Can't read .*c\.png"):
         rt.Files(tmp_path).read()
-    monkeypatch.setattr(images, "MOST_ROW_BYTES", 2000)
+    monkeypatch.setattr(images, "MAX_ROW_BYTES", 2000)
     Image.new("1", (99, 99)).save(tmp_path / "0.png")
     with pytest.raises(rt.DataError, match=r"0\.png: 99 x 99 pixels are past the limit"):
         rt.Files(tmp_path).read()
@@ -331,3 +334,7 @@ def test_ray_datas_tensors_keep_their_shape_in_a_process_that_has_not_imported_i
     pq.write_table(pa.table({"x": ArrowTensorArray.from_numpy(np.zeros((4, 2, 3)))}), tmp_path / "x.parquet")
     code = "import sys, raytrainer as rt; assert rt.Files(sys.argv[1]).read()['x'].type.shape == (2, 3)"
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+
+
+def test_every_format_that_can_be_stated_has_a_row_in_the_registry():
+    assert set(FORMATS) == set(get_args(Format))

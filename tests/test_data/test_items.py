@@ -18,7 +18,7 @@ import raytrainer as rt
 from raytrainer._data.columns import to_arrow, to_numpy
 from raytrainer._data.extension_types import NESTED
 from raytrainer._data.fingerprint import fingerprint
-from raytrainer._data.indexed import ItemCatalog
+from raytrainer._data.map_style import MapStyleDataset
 from raytrainer._engine.batches import default_collate
 from support.batches import batches_of
 
@@ -132,11 +132,13 @@ def test_items_have_the_fingerprint_of_their_table():
     }
     items = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     table = pa.table({name: to_arrow(values) for name, values in columns.items()})
-    assert fingerprint(ItemCatalog(items).tables(0)) == fingerprint([table])
+    assert fingerprint(MapStyleDataset(items).tables(0)) == fingerprint([table])
 
 
 def test_items_that_no_table_holds_are_still_told_apart():
-    one, same, other = (ItemCatalog([np.zeros((2, 2)), np.full((2, 2, 3), n)]).tables(0) for n in (1, 1, 2))
+    one, same, other = (
+        MapStyleDataset([np.zeros((2, 2)), np.full((2, 2, 3), n)]).tables(0) for n in (1, 1, 2)
+    )
     assert fingerprint(one) == fingerprint(same) != fingerprint(other)
 
 

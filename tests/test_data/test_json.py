@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raytrainer as rt
-from raytrainer._data.formats import json_rows, text
+from raytrainer._data.formats import encoding, limits, text
+from raytrainer._data.formats.json import rows as json_rows
 from support.batches import batches_of
 
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -44,8 +45,8 @@ def test_one_array_of_objects_gives_its_rows(tmp_path, indent, encoding):
 
 
 def test_the_limit_of_a_row_holds_for_an_arrays_elements_and_not_for_its_line(read, monkeypatch):
-    for module in (text, json_rows):
-        monkeypatch.setattr(module, "MOST_ROW_CHARACTERS", 1 << 20)
+    for module in (encoding, json_rows, limits, text):
+        monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 1 << 20)
     rows = [{"text": "x" * 300_000}] * 8
     assert read(json.dumps(rows)).to_pylist() == rows
     with pytest.raises(rt.DataError, match=r"0\.json, line 5: the row is longer than the limit"):

@@ -16,10 +16,11 @@ from PIL import Image
 
 import raytrainer as rt
 from raytrainer._data import images
-from raytrainer._data.formats import base, layout, limits
+from raytrainer._data.file_entry import translate_read_errors
+from raytrainer._data.formats import base, limits
 from raytrainer._data.formats.arrow_sizes import compressed_batches
+from raytrainer._data.formats.csv import parser
 from raytrainer._data.formats.parquet_pages import oversized_value
-from raytrainer._data.listing import reading
 from support.batches import batches_of
 
 
@@ -109,7 +110,7 @@ def test_delimiters_inside_quotes_are_no_columns_and_the_limit_itself_is_allowed
     cell = ('a "b",' * 60_000 + "\n") * 3
     (file := tmp_path / "long.csv").write_text('n,text\n1,"{}"\n2,x\n'.format(cell.replace('"', '""')))
     assert rt.Files(file).read()["text"].to_pylist() == [cell, "x"]
-    monkeypatch.setattr(layout, "MAX_COLUMNS", 3)
+    monkeypatch.setattr(parser, "MAX_COLUMNS", 3)
     file.write_text("a,b,c\n1,2,3\n")
     assert rt.Files(file).read().num_columns == 3
     file.write_text("a,b,c,d\n1,2,3,4\n")
@@ -211,7 +212,7 @@ def test_a_compressed_file_that_unpacks_too_far_is_refused(tmp_path, monkeypatch
 @pytest.mark.parametrize("large", [bytes(3 << 20), np.zeros(3 << 17)], ids=["bytes", "numbers"])
 @pytest.mark.parametrize("write", [pq.write_table, write_arrow])
 def test_one_row_past_the_limit_is_refused_among_small_ones(tmp_path, monkeypatch, write, large, small_rows):
-    monkeypatch.setattr(base, "MOST_ROW_BYTES", 1 << 20)
+    monkeypatch.setattr(base, "MAX_ROW_BYTES", 1 << 20)
     monkeypatch.setattr(limits, "MAX_TABLE_BYTES", 1 << 20)
     column = [large[:1]] * small_rows + [large]
     write(pa.table({"blob": column, "n": range(len(column))}), file := tmp_path / "long")
@@ -249,7 +250,7 @@ def test_damage_to_a_header_gives_a_size_or_an_error_that_is_reported(kind, plac
         chunk, column = footer.row_group(0).column(0), footer.schema.column(0)
         assert oversized_value(pa.BufferReader(damaged), chunk, column, 50) == 0
     else:
-        with suppress(rt.DataError), reading("the file"):
+        with suppress(rt.DataError), translate_read_errors("the file"):
             assert all(size >= 0 for _, size in compressed_batches(pa.BufferReader(damaged), kind == "arrow"))
 
 
@@ -257,6 +258,6 @@ def test_an_image_past_the_limit_is_refused_as_stored_and_as_resized(tmp_path, m
     Image.new("RGB", (2, 2)).save(file := tmp_path / "a.png")
     with pytest.raises(rt.ConfigError, match=r"Files\.image_size is .* past the limit of 256 MiB"):
         rt.Files(file, image_size=(10_000, 10_000)).read()
-    monkeypatch.setattr(images, "MOST_ROW_BYTES", 1 << 20)
+    monkeypatch.setattr(images, "MAX_ROW_BYTES", 1 << 20)
     file.write_bytes(file.read_bytes() + bytes(1 << 20))
     assert "it is larger than the limit of 1 MiB" in refusal(file)

@@ -10,14 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raytrainer as rt
-from raytrainer._data.catalog import Catalog
+from raytrainer._data.dataset import SeekableDataset
 from raytrainer._data.feed import IndexedFeed, LocalBlock, Shape
-from raytrainer._data.formats.base import skipping
+from raytrainer._data.formats.base import skip_rows
+from raytrainer._data.inspection import describe_rows, shape_of_blocks
 from raytrainer._data.loader import Loader
 from raytrainer._data.order import LANES, Order, window_for
 from raytrainer._data.paged import Page, PagedFeed
 from raytrainer._data.reader import Reader
-from raytrainer._data.shapes import describe_stretch, shape_of_blocks
 from raytrainer._data.steps import cut, deal, micro_batches, total_steps
 from raytrainer._data.stream import StreamedFeed
 from raytrainer._driver.repeat_check import RepeatCheck
@@ -58,7 +58,7 @@ class Blocks:
         pass
 
 
-class Numbered(Catalog):
+class Numbered(SeekableDataset):
     lanes = LANES
 
     def __init__(self, rows, sizes):
@@ -66,21 +66,21 @@ class Numbered(Catalog):
         self._tables = [block.table for block in Blocks(rows, sizes)]
 
     def tables(self, start):
-        for table in skipping(start, iter(self._tables)):
+        for table in skip_rows(start, iter(self._tables)):
             self.rows_read += table["id"].to_pylist()
             yield table
 
-    def cuts(self):
+    def read_ranges(self):
         return [range(self.rows)]
 
 
 def stream_of(execute, plan):
-    return StreamedFeed(execute, plan, lambda blocks, skip, rows, idle: describe_stretch(blocks, skip, rows))
+    return StreamedFeed(execute, plan, lambda blocks, skip, rows, idle: describe_rows(blocks, skip, rows))
 
 
-def paged_feed_of(catalog, plan, page_rows):
-    shape = Shape(catalog.rows, window_for(plan, 8), LANES, {})
-    return PagedFeed(partial(Page, Reader(catalog)), plan, shape, page_rows, pages_in_view=2)
+def paged_feed_of(dataset, plan, page_rows):
+    shape = Shape(dataset.rows, window_for(plan, 8), LANES, {})
+    return PagedFeed(partial(Page, Reader(dataset)), plan, shape, page_rows, pages_in_view=2)
 
 
 def feed_of(rows, sizes, plan, streamed):
@@ -153,15 +153,15 @@ def test_an_epochs_order_is_a_permutation(rows, window, epoch, lanes):
 
 
 def test_a_deep_resume_reads_no_row_from_before_its_window():
-    plan, catalog = rt.Plan(batch_size=10, epochs=1, shuffle_window=640), Numbered(10_000, [3])
+    plan, dataset = rt.Plan(batch_size=10, epochs=1, shuffle_window=640), Numbered(10_000, [3])
     order = Order.of(plan, 0, 10_000, 640, LANES)
-    feed = paged_feed_of(catalog, plan, 100)
+    feed = paged_feed_of(dataset, plan, 100)
     assert feed.view(0, 9000, lambda: None).blocks[0].load()["id"].to_pylist() == list(
         order.rows_at(range(9000, 9100))
     )
     spare = 2 * LANES * 3  # a table may reach past the end of a lane
-    assert catalog.rows_read
-    assert len(set(catalog.rows_read) & set(order.rows_at(range(14 * 640)))) <= spare
+    assert dataset.rows_read
+    assert len(set(dataset.rows_read) & set(order.rows_at(range(14 * 640)))) <= spare
 
 
 @pytest.mark.parametrize(("row_bytes", "window"), [(8, 65_536), (4096, 65_536), (150_528, 1024), (2**28, 1)])

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import raytrainer as rt
-from raytrainer._data import files, opening, shapes
+from raytrainer._data import files, inspection, opening
 from raytrainer._data.formats.parquet import ParquetFile
 from raytrainer._data.sources import resolve
 from support.files import WRITERS, write_images
@@ -28,8 +28,8 @@ def stream(monkeypatch):
     """From now on nothing fits in memory."""
 
     def stream():
-        monkeypatch.setattr(opening.ThisProcess, "room", 0)
-        monkeypatch.setattr(opening, "_MOST_PAGE_ROWS", 25)
+        monkeypatch.setattr(opening.LocalHost, "max_loaded_bytes", 0)
+        monkeypatch.setattr(opening, "_MAX_PAGE_ROWS", 25)
 
     return stream
 
@@ -55,7 +55,7 @@ def test_a_run_begun_in_memory_goes_on_streaming_and_ends_as_the_tables_does(
 
 @pytest.mark.parametrize("extension", ["jsonl", "arrows"])
 def test_large_files_that_cannot_seek_stream_in_a_lane_each(fit, tmp_path, stream, monkeypatch, extension):
-    monkeypatch.setattr(files, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(files, "_ALWAYS_ALL_LANES_BYTES", 0)
     folder = write(tmp_path / "data", extension)
     run = partial(
         fit,
@@ -78,9 +78,9 @@ def test_large_files_that_cannot_seek_stream_in_a_lane_each(fit, tmp_path, strea
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_a_resume_deep_into_parquet_leaves_the_used_rows_unread(fit, tmp_path, stream, monkeypatch, shuffle):
     stream()
-    monkeypatch.setattr(shapes, "_HASHED_WHOLE_BYTES", 0)
+    monkeypatch.setattr(inspection, "_HASHED_WHOLE_BYTES", 0)
     pq.write_table(pa.table({"id": np.arange(64_000)}), tmp_path / "rows.parquet", row_group_size=20)
-    monkeypatch.setattr(opening, "_MOST_PAGE_ROWS", 640)
+    monkeypatch.setattr(opening, "_MAX_PAGE_ROWS", 640)
     settings = {
         "batch_size": 640,
         "micro_batch_size": 640,
@@ -99,7 +99,7 @@ def test_a_resume_deep_into_parquet_leaves_the_used_rows_unread(fit, tmp_path, s
 
 
 def test_large_data_is_known_by_its_files_wherever_they_are(fit, tmp_path, monkeypatch):
-    monkeypatch.setattr(shapes, "_HASHED_WHOLE_BYTES", 0)
+    monkeypatch.setattr(inspection, "_HASHED_WHOLE_BYTES", 0)
     run = partial(fit, Counting, batch_size=50, name="run")
     interrupted(run, 3, write(tmp_path / "data"))
     moved = shutil.copytree(tmp_path / "data", tmp_path / "elsewhere", copy_function=shutil.copyfile)
@@ -155,6 +155,6 @@ def test_a_store_that_drops_a_connection_costs_no_row(tmp_path, monkeypatch):
 
     monkeypatch.setattr(ParquetFile, "tables", dropping)
     monkeypatch.setattr(files, "_RETRY_DELAYS", (0, 0))
-    monkeypatch.setattr(files.Entry, "is_remote", True)
+    monkeypatch.setattr(files.FileEntry, "is_remote", True)
     assert rt.Files(write(tmp_path / "data")).read()["id"].to_pylist() == list(range(500))
     assert not failures

@@ -1,1 +1,1 @@
-"""One reader for each file format."""
+"""Readers for the file formats. `base.DataFile` is their base class, and `registry.FORMATS` lists them."""

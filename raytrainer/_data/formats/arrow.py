@@ -1,4 +1,4 @@
-"""Arrow files, in the file format or the stream format."""
+"""Reads Arrow IPC files, in the file format or the stream format."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from raytrainer._data.file_entry import FileEntry
 from raytrainer._data.formats import limits
 from raytrainer._data.formats.arrow_sizes import compressed_batches
-from raytrainer._data.formats.base import DataFile, check_row_size, skipping
-from raytrainer._data.formats.columnar import first_piece, register_extensions, seekable
-from raytrainer._data.listing import Entry
+from raytrainer._data.formats.base import DataFile, check_row_size, skip_rows
+from raytrainer._data.formats.columnar import locate_row, register_extensions, seekable
 from raytrainer._data.options import Options
 
 _ARROW_FILE, _STREAM_END = b"ARROW1", b"\xff" * 4 + bytes(4)
@@ -18,13 +18,13 @@ _ARROW_FILE, _STREAM_END = b"ARROW1", b"\xff" * 4 + bytes(4)
 
 @dataclass(frozen=True)
 class ArrowFile(DataFile):
-    """Only the file format can seek."""
+    """An Arrow IPC file. It can seek only in the file format, and only if it isn't wrapped in gzip or zstd."""
 
     TITLE = "Arrow"
 
     @classmethod
-    def survey(cls, entry: Entry, options: Options) -> Self:
-        pieces, sizes, decoded = [], [0], 0
+    def scan(cls, entry: FileEntry, options: Options) -> Self:
+        segment_rows, sizes, decoded = [], [0], 0
         with seekable(entry) as (source, unpacked):
             register_extensions(schema := _open(source).schema)
             wanted = [at for at, name in enumerate(schema.names) if name in (options.columns or [name])]
@@ -32,28 +32,30 @@ class ArrowFile(DataFile):
             _check_compressed_sizes(entry, source)
             reader = _open(source)
             for batch in _batches(reader, 0):
-                batch.validate(full=True)  # the format has no checksums, and a bad offset would crash
+                # The format has no checksums, and a corrupt offset would crash the process.
+                batch.validate(full=True)
                 limits.check_expansion(entry, decoded := decoded + limits.decoded_bytes(batch.select(wanted)))
-                for _ in limits.in_bounded_tables(entry, batch.select(wanted)):  # this checks each row
+                # Splitting the batch checks the size of each row.
+                for _ in limits.split_to_bounded_tables(entry, batch.select(wanted)):
                     pass
-                pieces.append(batch.num_rows)
+                segment_rows.append(batch.num_rows)
                 sizes.append(batch.nbytes)
             source.seek(-len(_STREAM_END), 2)
             if isinstance(reader, pa.RecordBatchStreamReader) and source.read() != _STREAM_END:
                 raise OSError("the stream has no end mark")
         if unpacked or isinstance(reader, pa.RecordBatchStreamReader):
-            return cls(entry, reader.schema, (sum(pieces),), sum(sizes), None)
-        return cls(entry, reader.schema, tuple(pieces), sum(sizes), max(sizes))
+            return cls(entry, reader.schema, (sum(segment_rows),), sum(sizes), None)
+        return cls(entry, reader.schema, tuple(segment_rows), sum(sizes), max(sizes))
 
     def tables(self, skip: int, columns: Sequence[str]) -> Iterator[pa.Table]:
-        first, skip = first_piece(self.pieces, skip)
+        first, skip = locate_row(self.segment_rows, skip)
         with seekable(self.entry) as (source, _):
-            for batch in skipping(skip, _batches(_open(source), first)):
-                yield from limits.in_bounded_tables(self.entry, batch.select(list(columns)))
+            for batch in skip_rows(skip, _batches(_open(source), first)):
+                yield from limits.split_to_bounded_tables(self.entry, batch.select(list(columns)))
 
 
-def _check_compressed_sizes(entry: Entry, source: Any) -> None:
-    """Arrow unpacks a whole batch at once, with all its columns, so this must come before."""
+def _check_compressed_sizes(entry: FileEntry, source: Any) -> None:
+    """Checks the batches' sizes before any is read, since Arrow decompresses a whole batch at once."""
     total = 0
     for rows, size in compressed_batches(source, _is_file_format(source)):
         check_row_size(entry, size, rows)

@@ -1,6 +1,6 @@
-"""Tells how large an Arrow file's compressed batches are before they are unpacked, which pyarrow can't.
+"""Reads the decompressed sizes of an Arrow file's batches from their headers, which pyarrow doesn't expose.
 
-The sizes are in the flatbuffers that Arrow's Message.fbs and File.fbs define. Fields are known by their numbers.
+The headers are flatbuffers. Arrow's Message.fbs and File.fbs define the field numbers used here.
 """
 
 import struct
@@ -13,12 +13,13 @@ import pyarrow as pa
 _FOOTER_DICTIONARIES, _FOOTER_BATCHES = 2, 3
 _MESSAGE_HEADER, _DICTIONARY_DATA = 2, 1
 _BATCH_NODES, _BATCH_BUFFERS, _BATCH_COMPRESSION = 1, 2, 3
-_TRAILER_BYTES = 10  # the footer's length, and the format's name
+# A file ends with the footer's length and the magic string.
+_TRAILER_BYTES = 10
 
 
 @dataclass(frozen=True)
 class _Table:
-    """One table of a flatbuffer."""
+    """A read-only view of one table in a flatbuffer."""
 
     content: bytes
     start: int
@@ -50,7 +51,7 @@ class _Table:
 
 
 def compressed_batches(source: Any, is_file_format: bool) -> Iterator[tuple[int, int]]:
-    """The rows and unpacked bytes of each batch and dictionary. It stops at a batch that isn't compressed."""
+    """Yields the row count and decompressed size of each batch and dictionary, up to the first uncompressed one."""
     try:
         for message in (
             _messages_of_file(source) if is_file_format else pa.ipc.MessageReader.open_stream(source)
@@ -61,7 +62,7 @@ def compressed_batches(source: Any, is_file_format: bool) -> Iterator[tuple[int,
             batch = header.table(_DICTIONARY_DATA) if message.type == "dictionary" else header
             if not batch.has(_BATCH_COMPRESSION):
                 return
-            # Each buffer starts with its unpacked length, or with -1 if it was left as it is.
+            # Each buffer starts with its decompressed length, or with -1 if it isn't compressed.
             buffers, nodes = batch.structs(_BATCH_BUFFERS, "<qq"), batch.structs(_BATCH_NODES, "<qq")
             size = sum(
                 max(length, _number("q", message.body, start)) for start, length in buffers if length > 0

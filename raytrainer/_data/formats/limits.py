@@ -1,4 +1,4 @@
-"""How deep and how wide a file may be, and how far it may expand. A small file could otherwise fill the memory."""
+"""Limits on a file's width, depth and expansion. Without them, a small file could fill the memory."""
 
 from collections.abc import Iterator
 
@@ -7,18 +7,19 @@ import pyarrow.compute as pc
 
 from raytrainer._core.errors import DataError
 from raytrainer._data.columns import is_list
+from raytrainer._data.file_entry import FileEntry
 from raytrainer._data.formats.base import TABLE_BYTES, check_row_size
-from raytrainer._data.listing import Entry
 
 MAX_COLUMNS = 100_000
 MAX_DEPTH = 100
+MAX_ROW_CHARACTERS = 1 << 26
 MAX_TABLE_BYTES = 1 << 26
 _MAX_UNPACKING_RATIO, _ALWAYS_UNPACKED_BYTES = 1000, 1 << 28
 _MAX_DECODING_RATIO, _ALWAYS_DECODED_BYTES = 10_000, 1 << 30
 _LEAVE_IT_OUT = "Leave the repeated column out with rt.Files(columns=...), or write smaller files."
 
 
-def check_width(entry: Entry, columns: int) -> None:
+def check_width(entry: FileEntry, columns: int) -> None:
     if columns > MAX_COLUMNS:
         raise DataError(
             f"{entry} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}. Store them as one column of "
@@ -26,10 +27,10 @@ def check_width(entry: Entry, columns: int) -> None:
         )
 
 
-def unpacked_chunks(entry: Entry) -> Iterator[bytes]:
-    """A file's bytes, without any gzip or zstd compression."""
+def decompressed_chunks(entry: FileEntry) -> Iterator[bytes]:
+    """Yields a file's bytes after any gzip or zstd decompression, and raises if they grow too large."""
     size, allowed = 0, max(_ALWAYS_UNPACKED_BYTES, _MAX_UNPACKING_RATIO * entry.size)
-    with entry.open_plain() as source:
+    with entry.open_decompressed() as source:
         while chunk := source.read(TABLE_BYTES):
             if (size := size + len(chunk)) > allowed:
                 raise DataError(
@@ -39,12 +40,12 @@ def unpacked_chunks(entry: Entry) -> Iterator[bytes]:
             yield chunk
 
 
-def max_decoded_bytes(entry: Entry) -> int:
+def max_decoded_bytes(entry: FileEntry) -> int:
     return max(_ALWAYS_DECODED_BYTES, _MAX_DECODING_RATIO * entry.size)
 
 
-def check_expansion(entry: Entry, decoded: int, remedy: str = _LEAVE_IT_OUT) -> None:
-    """For Parquet and Arrow, whose encodings store a repeated value once."""
+def check_expansion(entry: FileEntry, decoded: int, remedy: str = _LEAVE_IT_OUT) -> None:
+    """Raises if a Parquet or Arrow file decodes to too many bytes, as one with a much repeated value can."""
     if decoded > (allowed := max_decoded_bytes(entry)):
         raise DataError(
             f"{entry} expands to more than {allowed >> 20:,} MiB, and the limit is {_MAX_DECODING_RATIO:,} times its "
@@ -52,19 +53,19 @@ def check_expansion(entry: Entry, decoded: int, remedy: str = _LEAVE_IT_OUT) -> 
         )
 
 
-def in_bounded_tables(entry: Entry, batch: pa.RecordBatch) -> Iterator[pa.Table]:
-    """The batch in parts that are safe to decode. It refuses any one row that is past the limit."""
+def split_to_bounded_tables(entry: FileEntry, batch: pa.RecordBatch) -> Iterator[pa.Table]:
+    """Splits a batch into tables that are small enough to decode, and raises if one row is too large."""
     size = decoded_bytes(batch)
     if size > MAX_TABLE_BYTES and len(batch) > 1:
         for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
-            yield from in_bounded_tables(entry, half)
+            yield from split_to_bounded_tables(entry, half)
     else:
         check_row_size(entry, size, len(batch))
         yield pa.table(batch)
 
 
 def decoded_bytes(batch: pa.RecordBatch) -> int:
-    """About how much the values take once each row has its own copy of them."""
+    """Estimates a batch's size once dictionaries and views are expanded into a value for each row."""
     return sum(map(_decoded_bytes, batch.columns))
 
 

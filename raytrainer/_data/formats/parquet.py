@@ -1,4 +1,4 @@
-"""Parquet files."""
+"""Reads Parquet files."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,17 +10,18 @@ import pyarrow.parquet as pq
 import xxhash
 
 from raytrainer._core.errors import DataError
-from raytrainer._data.columns import leaves
+from raytrainer._data.columns import leaf_arrays
+from raytrainer._data.file_entry import FileEntry
 from raytrainer._data.formats import base, limits
-from raytrainer._data.formats.base import TABLE_BYTES, DataFile, check_row_size, skipping
-from raytrainer._data.formats.columnar import first_piece, register_extensions, seekable
+from raytrainer._data.formats.base import TABLE_BYTES, DataFile, check_row_size, skip_rows
+from raytrainer._data.formats.columnar import locate_row, register_extensions, seekable
 from raytrainer._data.formats.parquet_pages import oversized_value
-from raytrainer._data.listing import Entry
 from raytrainer._data.options import Options
 
-_MOST_TABLE_ROWS = 4096
+_MAX_TABLE_ROWS = 4096
 _READ_BYTES = 1 << 18
-_COLUMN_CURSOR_BYTES = 1 << 21  # a page, a dictionary and a read buffer
+# This covers one column's page, dictionary and read buffer.
+_COLUMN_CURSOR_BYTES = 1 << 21
 _MAX_UNCHECKED_BYTES = 1 << 30
 _VALUE_BYTES = {
     "INT_8": 1,
@@ -37,11 +38,13 @@ _OTHER_VALUE_BYTES = {"BOOLEAN": 1 / 8, "BYTE_ARRAY": 4, "INT96": 8}
 
 @dataclass(frozen=True)
 class ParquetFile(DataFile):
+    """A Parquet file. Scanning it reads only the footer, and reading can start at any row group."""
+
     TITLE = "Parquet"
-    SURVEY_READS_ROWS = False
+    SCAN_READS_ROWS = False
 
     @classmethod
-    def survey(cls, entry: Entry, options: Options) -> Self:
+    def scan(cls, entry: FileEntry, options: Options) -> Self:
         with seekable(entry) as (source, unpacked):
             footer = _read_footer(entry, source)
         register_extensions(footer.schema.to_arrow_schema())
@@ -58,20 +61,20 @@ class ParquetFile(DataFile):
             _decoded_bytes(chunk, footer.schema.column(index)) for index, chunk in enumerate(chunks)
         )
         size = decoded * footer.num_rows // max(1, largest.num_rows) if largest else 0
-        pieces = tuple(group.num_rows for group in groups)
-        return cls(entry, pa.schema(kept, schema.metadata), pieces, size, None if unpacked else cursor)
+        segment_rows = tuple(group.num_rows for group in groups)
+        return cls(entry, pa.schema(kept, schema.metadata), segment_rows, size, None if unpacked else cursor)
 
     def tables(self, skip: int, columns: Sequence[str]) -> Iterator[pa.Table]:
-        first, skip = first_piece(self.pieces, skip)
-        rows = max(1, min(_MOST_TABLE_ROWS, TABLE_BYTES * self.rows // max(1, self.size)))
+        first, skip = locate_row(self.segment_rows, skip)
+        rows = max(1, min(_MAX_TABLE_ROWS, TABLE_BYTES * self.rows // max(1, self.size)))
         with seekable(self.entry) as (source, _):
             reader = _GroupReader(self.entry, source, columns, rows)
-            for group in range(first, len(self.pieces)):
-                for batch in skipping(skip if group == first else 0, reader.batches(group)):
-                    yield from limits.in_bounded_tables(self.entry, batch)
+            for group in range(first, len(self.segment_rows)):
+                for batch in skip_rows(skip if group == first else 0, reader.batches(group)):
+                    yield from limits.split_to_bounded_tables(self.entry, batch)
 
     def digest(self) -> str:
-        """With the footer, which has every column chunk's size and range of values."""
+        """Also hashes the footer, which records the size and value range of every column chunk."""
         with seekable(self.entry) as (source, _):
             source.seek(-8, 2)
             source.seek(-8 - int.from_bytes(source.read(4), "little"), 2)
@@ -84,7 +87,7 @@ class _GroupReader:
     The footer doesn't show how far text and bytes expand, since their encodings store a repeated value once.
     """
 
-    def __init__(self, entry: Entry, source: Any, columns: Sequence[str], rows: int) -> None:
+    def __init__(self, entry: FileEntry, source: Any, columns: Sequence[str], rows: int) -> None:
         self._entry, self._source, self._columns, self._rows = entry, source, list(columns), rows
         self._file = self._open()
         self._footer = self._file.metadata
@@ -98,7 +101,7 @@ class _GroupReader:
     def batches(self, group: int) -> Iterator[pa.RecordBatch]:
         for number in self._texts:
             chunk, column = self._footer.row_group(group).column(number), self._footer.schema.column(number)
-            check_row_size(self._entry, oversized_value(self._source, chunk, column, base.MOST_ROW_BYTES), 1)
+            check_row_size(self._entry, oversized_value(self._source, chunk, column, base.MAX_ROW_BYTES), 1)
         rows, row_bytes = self._plan(group)
         if not self._is_measured and row_bytes * self._footer.num_rows > limits.max_decoded_bytes(
             self._entry
@@ -107,9 +110,9 @@ class _GroupReader:
         return self._file.iter_batches(rows, [group], self._columns, use_threads=False)
 
     def _plan(self, group: int) -> tuple[int, int]:
-        """How many rows to read at a time, and how many bytes of repeated values a row may have."""
+        """Returns how many rows to read at a time, and a bound on one row's size after decoding."""
         rows, chunks = max(1, self._footer.row_group(group).num_rows), self._encoded_chunks(group)
-        # No value is longer than its chunk. Where that already rules out harm, nothing need be read.
+        # No value is longer than its chunk. If that bound is low enough, no dictionary has to be read.
         bound = sum(chunk.total_uncompressed_size * chunk.num_values for chunk in chunks) // rows
         if bound * min(
             rows, self._rows
@@ -120,7 +123,7 @@ class _GroupReader:
         return max(1, min(self._rows, limits.MAX_TABLE_BYTES // max(1, row_bytes))), row_bytes
 
     def _measure(self) -> None:
-        """Refuses the file if its repeated values expand too far. It keeps none of them."""
+        """Reads the encoded columns through, and raises if they would expand too far."""
         size = 0
         for group in range(self._footer.num_row_groups):
             if paths := [chunk.path_in_schema for chunk in self._encoded_chunks(group)]:
@@ -134,13 +137,14 @@ class _GroupReader:
         return [chunk for chunk in chunks if chunk.has_dictionary_page or _shares_prefixes(chunk)]
 
     def _open_undecoded(self, group: int) -> pq.ParquetFile:
+        """Opens the file so that dictionary-encoded columns arrive as dictionaries, unexpanded."""
         paths = [
             chunk.path_in_schema for chunk in self._encoded_chunks(group) if _has_only_a_dictionary(chunk)
         ]
         return self._open(metadata=self._footer, read_dictionary=paths)
 
     def _open(self, **options: Any) -> pq.ParquetFile:
-        # Page by page: by default a whole row group would be held.
+        # These options read page by page. By default Arrow would hold a whole row group.
         return pq.ParquetFile(
             self._source,
             buffer_size=_READ_BYTES,
@@ -155,22 +159,25 @@ def _shares_prefixes(chunk: Any) -> bool:
 
 
 def _has_only_a_dictionary(chunk: Any) -> bool:
-    """Arrow can't keep the dictionary of a chunk that goes on in a delta encoding."""
+    """Returns whether Arrow can read the chunk as a dictionary, which a delta encoding rules out."""
     return not any(name.startswith("DELTA") for name in chunk.encodings)
 
 
 def _longest_value(file: pq.ParquetFile, group: int, chunk: Any) -> int:
-    """Of the chunk's dictionary, which comes whole with the first row. Without one, of that row."""
+    """Returns the length of the longest value in the chunk's dictionary, or else in its first row.
+
+    Reading one row is enough, since the whole dictionary comes with it.
+    """
     longest = 0
     for batch in file.iter_batches(1, [group], [chunk.path_in_schema], use_threads=False):
-        for leaf in (leaf for column in batch.columns for leaf in leaves(column)):
+        for leaf in (leaf for column in batch.columns for leaf in leaf_arrays(column)):
             values = leaf.dictionary if pa.types.is_dictionary(leaf.type) else leaf
             longest = max(longest, pc.max(pc.binary_length(values.cast(pa.large_binary()))).as_py() or 0)
         break
     return longest
 
 
-def _read_footer(entry: Entry, source: Any) -> Any:
+def _read_footer(entry: FileEntry, source: Any) -> Any:
     try:
         return pq.read_metadata(source)
     except OSError as error:
@@ -183,7 +190,7 @@ def _read_footer(entry: Entry, source: Any) -> Any:
 
 
 def _leaf_numbers(footer: Any, columns: Sequence[str]) -> list[int]:
-    """Parquet stores each field of a nested column by itself, under a path with dots."""
+    """Returns the indices of the Parquet columns that store `columns`. A nested column has one for each field."""
     wanted, paths = set(columns), (footer.schema.column(number).path for number in range(footer.num_columns))
     return [
         number
@@ -192,7 +199,7 @@ def _leaf_numbers(footer: Any, columns: Sequence[str]) -> list[int]:
     ]
 
 
-def _check_footer(entry: Entry, footer: Any, numbers: Sequence[int]) -> None:
+def _check_footer(entry: FileEntry, footer: Any, numbers: Sequence[int]) -> None:
     limits.check_width(entry, len(numbers))
     widths, size = {number: _value_bytes(footer.schema.column(number)) for number in numbers}, 0
     for group in map(footer.row_group, range(footer.num_row_groups)):
@@ -213,5 +220,8 @@ def _number_bytes(column: Any) -> int:
 
 
 def _decoded_bytes(chunk: Any, column: Any) -> int:
-    """Packed numbers may grow sixtyfold. The order of large data depends on this estimate, so it must not change."""
+    """Estimates a column chunk's size in memory, where packed numbers may grow sixtyfold.
+
+    The row order of large data sets depends on this estimate, so it must not change.
+    """
     return max(chunk.total_uncompressed_size, _number_bytes(column) * chunk.num_values)

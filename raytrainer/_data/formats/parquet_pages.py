@@ -1,6 +1,6 @@
-"""Finds an oversized text or bytes value in a Parquet column chunk. Arrow would make several copies of it first.
+"""Finds an oversized string or binary value in a Parquet column chunk, before Arrow makes several copies of it.
 
-A page's header is a struct in Thrift's compact protocol, and parquet.thrift gives the numbers of its fields.
+A page's header is a struct in Thrift's compact protocol. parquet.thrift defines the field numbers used here.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ _CODECS = {"SNAPPY": "snappy", "GZIP": "gzip", "BROTLI": "brotli", "ZSTD": "zstd
 
 
 def oversized_value(source: Any, chunk: Any, column: Any, limit: int) -> int:
-    """The length of a value past the limit, or 0 if none shows. Only pages past the limit are unpacked."""
+    """Returns the length of a value over the limit, or 0. Only pages over the limit are decompressed."""
     place = chunk.dictionary_page_offset if chunk.has_dictionary_page else chunk.data_page_offset
     left = chunk.total_uncompressed_size
     try:
@@ -29,12 +29,13 @@ def oversized_value(source: Any, chunk: Any, column: Any, limit: int) -> int:
                 return longest
             place, left = start + header[_STORED_SIZE], left - size - (start - place)
     except (AttributeError, LookupError, OSError, OverflowError, RecursionError, TypeError, ValueError):
-        pass  # Arrow reads the chunk next, and tells whether it is damaged
+        # Arrow reads the chunk next, and reports any damage.
+        pass
     return 0
 
 
 def _plain_values(source: Any, header: dict[int, Any], chunk: Any, column: Any) -> memoryview:
-    """The page's values, each after its length. It is empty for a page in another encoding."""
+    """Returns the page's length-prefixed values, or no bytes if the page isn't in the plain encoding."""
     first, second = header.get(_DATA_PAGE), header.get(_DATA_PAGE_V2, {})
     if _DICTIONARY_PAGE not in header and (first[_ENCODING] if first else second[_V2_ENCODING]) != _PLAIN:
         return memoryview(b"")

@@ -1,1 +1,1 @@
-"""Reading data and predicting on a Ray cluster."""
+"""Reads data and makes predictions on a Ray cluster."""

@@ -1,4 +1,4 @@
-"""Ray Data reads and transforms, and workers fetch its blocks. No rows pass through the driver."""
+"""Opens Ray data sets as feeds. Workers fetch the blocks themselves, so no rows pass through the driver."""
 
 import logging
 import re
@@ -20,19 +20,21 @@ from raytrainer._core.background import in_background
 from raytrainer._core.errors import DataError, Error, WorkersLostError, users_traceback
 from raytrainer._core.settings import Plan
 from raytrainer._data.feed import Block, Feed, IndexedFeed, check_not_empty
-from raytrainer._data.shapes import describe_stretch, shape_of_blocks
+from raytrainer._data.inspection import describe_rows, shape_of_blocks
 from raytrainer._data.sources import RayDataset, Source
 from raytrainer._data.stream import StreamedFeed
 from raytrainer._ray import internals
 
 T = TypeVar("T")
 
-_TICK_SECONDS, _PATIENCE_SECONDS = 0.05, 20
+_POLL_SECONDS, _STOP_TIMEOUT_SECONDS = 0.05, 20
 _RESTARTS = 3
 
 
 @dataclass(frozen=True)
 class RayBlock:
+    """A block in Ray's object store."""
+
     ref: Any
     rows: int
 
@@ -50,7 +52,8 @@ class RayBlock:
         return BlockAccessor.for_block(block).to_arrow()
 
 
-def streams(source: Source) -> bool:
+def is_lazy(source: Source) -> bool:
+    """Returns whether the source is a lazy Ray data set, which is executed again in each epoch."""
     if not isinstance(source, RayDataset):
         return False
     from ray.data.dataset import MaterializedDataset
@@ -59,7 +62,7 @@ def streams(source: Source) -> bool:
 
 
 def open_dataset(dataset: Any, plan: Plan, idle: Callable[[], None], stack: ExitStack) -> Feed:
-    if streams(RayDataset(dataset)):
+    if is_lazy(RayDataset(dataset)):
         return StreamedFeed(stack.enter_context(_executions(dataset)), plan, _describe_remotely)
     feed = read_once(dataset, plan, idle)
     check_not_empty(feed.rows, "training", plan)
@@ -67,6 +70,7 @@ def open_dataset(dataset: Any, plan: Plan, idle: Callable[[], None], stack: Exit
 
 
 def read_once(dataset: Any, plan: Plan, idle: Callable[[], None]) -> IndexedFeed:
+    """Executes a Ray data set to its end, and returns a feed over its blocks."""
     blocks = blocks_of(dataset, idle)
     return IndexedFeed(blocks, plan, run_remotely([partial(shape_of_blocks, blocks, plan)], idle)[0])
 
@@ -80,7 +84,7 @@ def blocks_of(dataset: Any, idle: Callable[[], None]) -> list[Block]:
 
 
 def in_order(dataset: Any) -> Any:
-    """A copy that runs quietly and keeps its rows' order. The user's own context stays as it is."""
+    """Returns a copy of a data set that keeps its row order and prints no progress. The user's context is unchanged."""
     dataset = internals.isolated_copy(dataset)
     context = dataset.context
     context.execution_options.preserve_order = True
@@ -89,6 +93,8 @@ def in_order(dataset: Any) -> Any:
 
 
 class _Execution:
+    """One cancellable execution of a Ray data set, which yields its blocks in order."""
+
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         self._stop: Callable[[float], None] = lambda _: None
@@ -96,34 +102,34 @@ class _Execution:
         self._starting = threading.Lock()
 
     def __iter__(self) -> Iterator[Block]:
-        """It starts over only until its first block is out, since the rows may then come in another order."""
+        """Yields the blocks. It retries only before the first one, since a retry may give another order."""
 
         def begin() -> Iterator[Block]:
             blocks = self._run()
             return chain(list(islice(blocks, 1)), blocks)
 
         with _as_data_errors():
-            yield from self._outliving_actors(begin)
+            yield from self._retry_on_actor_death(begin)
 
     def whole(self) -> list[Block]:
         with _as_data_errors():
-            return self._outliving_actors(lambda: list(self._run()))
+            return self._retry_on_actor_death(lambda: list(self._run()))
 
     def cancel(self) -> None:
         self._cancelled = True
         self._stop(0)
 
     def close(self) -> None:
-        """Cancel, and wait for its threads: one that is inside Ray when that shuts down corrupts the heap."""
+        """Cancels, and waits for its threads. A thread that is inside Ray when Ray shuts down corrupts the heap."""
         self._cancelled = True
-        if self._starting.acquire(timeout=_PATIENCE_SECONDS):
+        if self._starting.acquire(timeout=_STOP_TIMEOUT_SECONDS):
             self._starting.release()
-        self._stop(_PATIENCE_SECONDS)
+        self._stop(_STOP_TIMEOUT_SECONDS)
 
-    def _outliving_actors(self, attempt: Callable[[], T]) -> T:
-        """Ray never restarts the actors with which `read_parquet` lists files.
+    def _retry_on_actor_death(self, attempt: Callable[[], T]) -> T:
+        """Calls `attempt` again if an actor dies, since Ray never restarts those that list Parquet files.
 
-        Ray Data's `retried_map_errors` is no remedy: a listing that is retried that way repeats files.
+        Ray Data's `retried_map_errors` doesn't help: a listing that is retried that way repeats files.
         """
         for _ in range(_RESTARTS):
             try:
@@ -131,7 +137,7 @@ class _Execution:
             except RayActorError as error:
                 if error.actor_init_failed:
                     raise
-            self._stop(_PATIENCE_SECONDS)
+            self._stop(_STOP_TIMEOUT_SECONDS)
         return attempt()
 
     def _run(self) -> Iterator[Block]:
@@ -150,7 +156,7 @@ class _Execution:
 
 @contextmanager
 def _executions(dataset: Any) -> Iterator[Callable[[], _Execution]]:
-    """Yields their maker. A running job only cancels them, and the waiting is left to its end."""
+    """Yields a function that creates executions, and waits on exit for all of them to stop."""
     alive = WeakSet[_Execution]()
 
     def execute() -> _Execution:
@@ -167,20 +173,22 @@ def _executions(dataset: Any) -> Iterator[Callable[[], _Execution]]:
 def _describe_remotely(
     blocks: Sequence[Block], skip: int, rows: int, idle: Callable[[], None]
 ) -> tuple[dict[str, Any], int]:
-    return run_remotely([partial(describe_stretch, blocks, skip, rows)], idle)[0]
+    return run_remotely([partial(describe_rows, blocks, skip, rows)], idle)[0]
 
 
 def run_remotely(calls: Sequence[Callable[[], T]], idle: Callable[[], None], at_once: int = 1) -> list[T]:
-    """In tasks that reserve no CPU, since the workers may hold them all."""
+    """Runs the calls in Ray tasks, `at_once` at a time. They reserve no CPU, since the workers may hold them all."""
     refs: list[Any] = []
     running: list[Any] = []
     while len(refs) < len(calls) or running:
-        with _as_data_errors():  # not `idle`: what that raises is the driver's own
+        # `idle` stays outside this block, since its errors aren't the data's.
+        with _as_data_errors():
             while len(refs) < len(calls) and len(running) < at_once:
                 refs.append(_call.remote(calls[len(refs)]))
                 running.append(refs[-1])
-            done, running = ray.wait(running, timeout=_TICK_SECONDS)
-            ray.get(done)  # so that the first error ends it
+            done, running = ray.wait(running, timeout=_POLL_SECONDS)
+            # This raises the first error without waiting for the other tasks.
+            ray.get(done)
         idle()
     with _as_data_errors():
         return ray.get(refs)
@@ -192,7 +200,7 @@ def _call(call: Callable[[], Any]) -> Any:
 
 
 def _await(future: Future[T], idle: Callable[[], None]) -> T:
-    while not wait([future], timeout=_TICK_SECONDS).done:
+    while not wait([future], timeout=_POLL_SECONDS).done:
         idle()
     return future.result()
 
@@ -201,7 +209,9 @@ def _await(future: Future[T], idle: Callable[[], None]) -> T:
 def _as_data_errors() -> Iterator[None]:
     try:
         yield
-    except RayTaskError as error:  # first: it also passes for its cause, but prints Ray's traceback
+    except RayTaskError as error:
+        # A RayTaskError is also an instance of its cause's class, so the next clause would re-raise it with
+        # Ray's traceback.
         raise _as_data_error(error) from None
     except (Error, WorkersLostError):
         raise
@@ -210,6 +220,7 @@ def _as_data_errors() -> Iterator[None]:
 
 
 def _as_data_error(error: Exception) -> DataError:
+    """Returns a `DataError` that explains a failure in Ray, with only the user's part of the traceback."""
     cause = getattr(error, "cause", None)
     if isinstance(cause, DataError):
         return DataError(*cause.args)
@@ -238,7 +249,7 @@ def _as_data_error(error: Exception) -> DataError:
 
 @contextmanager
 def quiet_ray_data() -> Iterator[None]:
-    """Its progress and its copy of every error still reach its own log file."""
+    """Silences Ray Data's console output. Its progress and errors still reach its log file."""
 
     def drop(_: logging.LogRecord) -> bool:
         return False

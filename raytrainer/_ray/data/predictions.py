@@ -1,4 +1,4 @@
-"""Predictions as a lazy Ray data set, made by a pool of actors."""
+"""Makes predictions as a lazy Ray data set, on a pool of actors."""
 
 import logging
 from collections.abc import Sequence
@@ -8,11 +8,11 @@ import pyarrow as pa
 import ray
 import ray.data
 
-from raytrainer._data.catalog import Catalog
+from raytrainer._data.dataset import SeekableDataset
 from raytrainer._data.sources import RayDataset, Tables
 from raytrainer._ray import internals, runtime
 from raytrainer._ray.data import feeds
-from raytrainer._ray.data.readers import as_dataset
+from raytrainer._ray.data.readers import as_ray_dataset
 from raytrainer._ray.worker_spec import WorkerSpec
 from raytrainer._worker.predictor import Predictor
 
@@ -21,20 +21,24 @@ log = logging.getLogger(__name__)
 _MICRO_BATCHES_PER_BLOCK = 32
 
 
-def dataset_of(source: Tables | Catalog | RayDataset) -> Any:
+def dataset_of(source: Tables | SeekableDataset | RayDataset) -> Any:
     if isinstance(source, RayDataset):
         return source.dataset
-    return ray.data.from_arrow(source.tables) if isinstance(source, Tables) else as_dataset(source)
+    return ray.data.from_arrow(source.tables) if isinstance(source, Tables) else as_ray_dataset(source)
 
 
-def predictions(source: Tables | Catalog | RayDataset, spec: WorkerSpec, kept: Sequence[str]) -> Any:
-    """Blocks are cut anew first, so that no micro-batch depends on how Ray split the data."""
+def predictions(source: Tables | SeekableDataset | RayDataset, spec: WorkerSpec, kept: Sequence[str]) -> Any:
+    """Returns a lazy data set of predictions.
+
+    The input is repartitioned first, so that no micro-batch depends on how Ray split the data.
+    """
     placement, rows = spec.placement, _MICRO_BATCHES_PER_BLOCK * spec.plan.batch_size
     offered = ray.cluster_resources()
     for name in (name for name, amount in placement.resources.items() if amount and not offered.get(name)):
         log.warning("The cluster has no %s yet, so the predictions will wait for a node that has.", name)
     blocks = feeds.in_order(dataset_of(source)).repartition(target_num_rows_per_block=rows, strict=True)
-    # Still one call at a time, but on the task's own thread, which alone knows the block's number.
+    # Only the Ray task's own thread knows the block's index, and `enable_true_multi_threading` runs the call on
+    # that thread. Each actor still runs one call at a time.
     pool = ray.data.ActorPoolStrategy(
         min_size=placement.least,
         max_size=placement.wanted(offered.get("CPU", 0)),
@@ -51,12 +55,15 @@ def predictions(source: Tables | Catalog | RayDataset, spec: WorkerSpec, kept: S
 
 
 class Predict:
+    """The Ray Data actor that builds the task once, and predicts one block in each call."""
+
     def __init__(self, spec: WorkerSpec, kept: Sequence[str], block_rows: int) -> None:
         self._spec, self._kept, self._block_rows = spec, kept, block_rows
         self._predictor: Predictor | None = None
 
     def __call__(self, block: pa.Table) -> pa.Table:
-        if self._predictor is None:  # not in __init__, where Ray would take an error for a lost actor
+        # The task is built here, since Ray would treat an error in __init__ as a lost actor.
+        if self._predictor is None:
             spec = self._spec
             make_task, device = spec.adopt()
             self._predictor = Predictor(make_task, ray.get(spec.trained), spec.plan, device, self._kept)

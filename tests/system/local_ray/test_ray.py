@@ -116,8 +116,8 @@ def test_files_that_do_not_fit_stream_through_a_reader_that_may_die(fit, tmp_pat
     pq.write_table(table(600), tmp_path / "rows.parquet", row_group_size=70)
     settings = {"shuffle": True, "shuffle_window": 128, "batch_size": 60, "micro_batch_size": 15, "epochs": 3}
     expected = fit(Noisy, table(600), table(600), **settings)
-    monkeypatch.setattr(readers.RayHost, "room", 0)
-    monkeypatch.setattr(opening, "_MOST_PAGE_ROWS", 25)
+    monkeypatch.setattr(readers.RayHost, "max_loaded_bytes", 0)
+    monkeypatch.setattr(opening, "_MAX_PAGE_ROWS", 25)
     monkeypatch.setattr(ParquetFile, "tables", lambda *_: pytest.fail("the driver read rows"))
     file = tmp_path / "rows.parquet"
     assert_same_run(

@@ -1,4 +1,4 @@
-"""Learns the Arrow type of a JSON key from its values, and finds the keys that have none."""
+"""Infers the Arrow type of a JSON key from its values, and finds the keys that fit no type."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,7 +25,7 @@ class TooDeepError(Exception):
 
 
 class TooWideError(Exception):
-    """The objects at one place have more than `MAX_COLUMNS` different keys."""
+    """The objects under one key have more than `MAX_COLUMNS` different keys."""
 
 
 def check_depth(value: Any) -> None:
@@ -41,17 +41,17 @@ def check_depth(value: Any) -> None:
 
 
 @dataclass(slots=True)
-class Values:
-    """What has been seen at one place in the rows: under one key, or in the lists under it."""
+class ValueStats:
+    """Statistics on the values under one JSON key. It is a tree, with children for nested keys and list items."""
 
     count: int = 0
     objects: int = 0
     lines: dict[type, int] = field(default_factory=dict)
-    """The first line of each kind of value but null."""
-    keys: dict[str, "Values"] = field(default_factory=dict)
-    items: "Values | None" = None
+    """The first line on which each Python type occurred, except for null."""
+    keys: dict[str, "ValueStats"] = field(default_factory=dict)
+    items: "ValueStats | None" = None
     inexact: tuple[int, int] | None = None
-    """The line and value of the first whole number that no float holds."""
+    """The line and value of the first integer that a float can't hold exactly."""
 
     def add(self, value: Any, line: int, depth: int = 0) -> None:
         kind = type(value)
@@ -66,49 +66,47 @@ class Values:
                 raise TooDeepError
             (self._add_object if kind is dict else self._add_list)(value, line, depth + 1)
 
-    def merge(self, other: "Values") -> None:
+    def merge(self, other: "ValueStats") -> None:
         self.count, self.objects = self.count + other.count, self.objects + other.objects
         self.inexact = self.inexact or other.inexact
         for kind, line in other.lines.items():
             self.lines.setdefault(kind, line)
         for key, values in other.keys.items():
-            self.keys.setdefault(key, Values()).merge(values)
+            self.keys.setdefault(key, ValueStats()).merge(values)
         if other.items:
-            self.items = self.items or Values()
+            self.items = self.items or ValueStats()
             self.items.merge(other.items)
 
-    def places(self) -> list["Values"]:
-        """This place and all below it."""
-        places = [self]
-        for place in places:
-            places += [*place.keys.values(), *filter(None, [place.items])]
-        return places
+    def nodes(self) -> list["ValueStats"]:
+        """Returns this node and all its descendants."""
+        nodes = [self]
+        for node in nodes:
+            nodes += [*node.keys.values(), *filter(None, [node.items])]
+        return nodes
 
-    def clash(self) -> tuple[int, str] | None:
-        """The line on which some place first has a second kind of value, and the two kinds."""
-        for place in self.places():
-            kinds = list(dict.fromkeys(_KIND_NAMES[kind] for kind in place.lines))
+    def conflict(self) -> tuple[int, str] | None:
+        """Returns the line where a node first has a second kind of value, and a description of the two."""
+        for node in self.nodes():
+            kinds = list(dict.fromkeys(_KIND_NAMES[kind] for kind in node.lines))
             if len(kinds) > 1:
-                line = next(line for kind, line in place.lines.items() if _KIND_NAMES[kind] == kinds[1])
+                line = next(line for kind, line in node.lines.items() if _KIND_NAMES[kind] == kinds[1])
                 return line, f"{kinds[1]} where it had {kinds[0]}"
         return None
 
     def rounded(self) -> tuple[int, int] | None:
-        """The line and value of a whole number that its column of floats would round."""
-        return next(
-            (place.inexact for place in self.places() if place.inexact and float in place.lines), None
-        )
+        """Returns the line and value of an integer that would be rounded because its column has floats."""
+        return next((node.inexact for node in self.nodes() if node.inexact and float in node.lines), None)
 
-    def gaps(self, slots: int) -> int:
-        """How many nulls a column of this many values needs for the keys that its objects lack."""
-        inner = sum(values.gaps(slots) for values in self.keys.values())
-        return slots - self.count + inner + (self.items.gaps(self.items.count) if self.items else 0)
+    def padding_nulls(self, slots: int) -> int:
+        """Counts the nulls that a column of `slots` values needs for the keys that its objects lack."""
+        inner = sum(values.padding_nulls(slots) for values in self.keys.values())
+        return slots - self.count + inner + (self.items.padding_nulls(self.items.count) if self.items else 0)
 
     def has_uneven_keys(self) -> bool:
-        return any(values.count < place.objects for place in self.places() for values in place.keys.values())
+        return any(values.count < node.objects for node in self.nodes() for values in node.keys.values())
 
     def arrow_type(self) -> pa.DataType:
-        """Only for values without a clash."""
+        """Returns the Arrow type that holds these values, which must have no conflict."""
         if dict in self.lines:
             return pa.struct({key: values.arrow_type() for key, values in self.keys.items()})
         if self.items:
@@ -121,13 +119,13 @@ class Values:
             if (values := self.keys.get(key)) is None:
                 if len(self.keys) == MAX_COLUMNS:
                     raise TooWideError
-                values = self.keys[key] = Values()
+                values = self.keys[key] = ValueStats()
             values.add(item, line, depth)
 
     def _add_list(self, value: list[Any], line: int, depth: int) -> None:
-        items = self.items = self.items or Values()
+        items = self.items = self.items or ValueStats()
         kinds = set(map(type, value))
-        # Long lists of tokens or floats are common, and one of their items tells all.
+        # Long lists of tokens or floats are common. If all items have one type, one of them is enough.
         if kinds in ({float}, {str}, {bool}, {_NONE}) or (kinds == {int} and _are_small(value)):
             items.count += len(value) - 1
             value = value[:1]

@@ -1,4 +1,4 @@
-"""Objects that have a length and give a row by its number: torch's map-style data sets, and Hugging Face's."""
+"""Adapters for data sets that have `__len__` and `__getitem__`, such as torch's and Hugging Face's."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from raytrainer._core.errors import DataError, users_traceback
 from raytrainer._core.seeds import derive_seed, seed_generators
-from raytrainer._data.catalog import RowCatalog
+from raytrainer._data.dataset import RandomAccessDataset
 from raytrainer._data.extension_types import NESTED
 from raytrainer._data.labels import names_in_dataset
 from raytrainer._data.training_schema import TrainingSchema
@@ -20,10 +20,13 @@ _USE_PLAIN_VALUES = "Use dense tensors, arrays, images, numbers or text, or list
 _PLAIN_TYPES = {bool, int, float, str, bytes, type(None)}
 
 
-class ItemCatalog(RowCatalog):
-    """`__getitem__` may augment, so it runs in every epoch, seeded by the epoch and the row."""
+class MapStyleDataset(RandomAccessDataset):
+    """Wraps a map-style data set, and turns its items into rows.
 
-    repeats = False
+    `__getitem__` may augment, so it is called again in every epoch, seeded by the epoch and the item's index.
+    """
+
+    is_deterministic = False
 
     def __init__(self, dataset: Any) -> None:
         self._dataset, self.rows = dataset, len(dataset)
@@ -31,7 +34,8 @@ class ItemCatalog(RowCatalog):
         self._dtype = sys.modules["torch"].get_default_dtype() if "torch" in sys.modules else None
 
     def take(self, rows: np.ndarray, seed: int = 0, epoch: int = 0) -> pa.Table:
-        if self._dtype and sys.modules["torch"].get_default_dtype() != self._dtype:  # in a process of Ray's
+        # A Ray process doesn't inherit the driver's default dtype.
+        if self._dtype and sys.modules["torch"].get_default_dtype() != self._dtype:
             sys.modules["torch"].set_default_dtype(self._dtype)
         items = [self._item(row, derive_seed(seed, "row", epoch, row)) for row in rows.tolist()]
         for row, item in zip(rows, items, strict=True):
@@ -62,12 +66,12 @@ class ItemCatalog(RowCatalog):
         return {name: value[()] if isinstance(value, np.ndarray) else value for name, value in values.items()}
 
 
-class ArrowRowsCatalog(RowCatalog):
-    """A Hugging Face data set whose rows need no decoding."""
+class HuggingFaceDataset(RandomAccessDataset):
+    """Wraps a Hugging Face data set whose rows can be read straight from its Arrow table."""
 
     def __init__(self, dataset: Any) -> None:
-        shown = dataset.format
-        self.columns = dataset.column_names if shown["output_all_columns"] else list(shown["columns"])
+        output = dataset.format
+        self.columns = dataset.column_names if output["output_all_columns"] else list(output["columns"])
         self._dataset, self.rows = dataset.with_format("arrow", columns=self.columns), len(dataset)
         labels = names_in_dataset(dataset)
         self.training_schema = TrainingSchema(
@@ -76,7 +80,8 @@ class ArrowRowsCatalog(RowCatalog):
         self.size = dataset.data.nbytes * self.rows // max(1, dataset.data.num_rows)
 
     @staticmethod
-    def suits(dataset: Any) -> bool:
+    def is_plain_arrow(dataset: Any) -> bool:
+        """Returns whether the data set has no transform, and no column that needs decoding."""
         decoded = sys.modules["datasets"].features.features.require_decoding
         return dataset.format["type"] != "custom" and not any(map(decoded, dataset.features.values()))
 
@@ -86,12 +91,15 @@ class ArrowRowsCatalog(RowCatalog):
 
 
 def _stored(column: pa.Array) -> pa.Array:
-    """Its array types are nested lists underneath, which need no import to be read."""
+    """Unwraps Hugging Face's array types into nested lists, which a worker can read without importing it."""
     return column.storage if isinstance(column, pa.ExtensionArray) else column
 
 
 def _plain(value: Any) -> Any:
-    """Python's own types and NumPy arrays, which need none of the user's classes to be read."""
+    """Converts a value to built-in types and NumPy arrays, which a worker can read without the user's classes.
+
+    `map_leaves` can't do this, since it keeps the containers' classes.
+    """
     if isinstance(value, np.str_ | np.bytes_):
         return value.item()
     if type(value) in _PLAIN_TYPES or isinstance(value, np.generic):
@@ -105,9 +113,11 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "detach"):
         value = (value.float() if "bfloat" in str(value.dtype) else value).numpy(force=True)
     if hasattr(value, "__array_interface__"):
-        array = np.array(value)  # a copy: the data set may reuse its memory
+        # The array is copied, since the data set may reuse its memory.
+        array = np.array(value)
         return _plain(array.tolist()) if array.dtype.kind in "OSU" else array
-    if isinstance(value, str):  # a subclass, such as an enum
+    # This turns a subclass of str, such as an enum, into a plain string.
+    if isinstance(value, str):
         return str.__str__(value)
     return next((kind(value) for kind in (int, float) if isinstance(value, kind)), value)
 
@@ -125,7 +135,7 @@ def _column(name: str, values: list[Any]) -> pa.Array:
 
 
 def _as_arrays(values: list[Any]) -> list[np.ndarray] | None:
-    """Flat lists of numbers, such as tokens, as arrays of one type. Workers decode those much faster."""
+    """Converts flat lists of numbers, such as tokens, to arrays of one dtype, which decode much faster."""
     if not all(isinstance(value, list) for value in values):
         return None
     kinds = set(map(type, chain.from_iterable(values)))
