@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 import secrets
 import shutil
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from raytrainer._driver import pacing
 from support.pool import Pool
 
 pytest_plugins = ["support.timeouts"] if find_spec("psutil") else []  # the gpu tests run without it
@@ -49,6 +51,15 @@ def float64():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def eager_snapshots(monkeypatch):
+    """One is due after every step. With float32, as in a real run."""
+    torch.set_default_dtype(torch.float32)
+    monkeypatch.setattr(pacing, "_LEAST_SECONDS_APART", 0)
+    monkeypatch.setattr(pacing, "_LEAST_SHARE_OF_TIME", math.inf)
+    monkeypatch.setattr(pacing, "_MOST_SHARE_OF_TIME", math.inf)
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from raytrainer._checkpoint.format import Checkpoint
-from raytrainer._checkpoint.store import RunStore, newest_first
+from raytrainer._checkpoint.names import newest_first
+from raytrainer._checkpoint.store import RunStore
 from raytrainer._core.errors import CheckpointError, ConfigError
 from raytrainer._core.settings import Cluster, Run
 from raytrainer._core.storage import Location
@@ -73,14 +74,14 @@ def fetch_for_workers(given: str, run: Run, store: RunStore) -> Location:
             if run.resume_from and download.checkpoint.manifest["name"] == store.folder.name:
                 store.restore(kept := download.kept(), newest=download.names[0])
                 return store.locate(newest_first(kept)[0])
-            return store.stage(download.checkpoint)
+            return store.probe.stage(download.checkpoint)
     folder = Location.parse(given)
     on_a_cluster = os.environ.get("RAY_ADDRESS") or in_a_ray()
     in_storage = store.folder.is_local and folder.path.startswith(
         store.folder.path.removesuffix(store.folder.name)
     )
     return (
-        store.stage(open_checkpoint(folder))
+        store.probe.stage(open_checkpoint(folder))
         if folder.is_local and on_a_cluster and not in_storage
         else folder
     )

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from raytrainer._checkpoint.resume import facts_of_validation
+from raytrainer._checkpoint.fingerprint import fingerprint_of_validation
 from raytrainer._core.early_stopping import likely_mode, watched_by
 from raytrainer._core.errors import ConfigError
 from raytrainer._core.settings import Plan, Run
@@ -25,7 +25,7 @@ def check_arguments(make_task: Any, valid: Any, plan: Any, run: Any, callbacks: 
         check_make_task(make_task, check_predicts)
     stoppers = watched_by(callbacks if isinstance(callbacks, list | tuple) else ())
     _check_modes(run, stoppers)
-    facts_of_validation(run, bool(stoppers))
+    fingerprint_of_validation(run, bool(stoppers))
     if not validation_sets(valid) and (run.monitor or stoppers):
         reader = "Run.monitor" if run.monitor else "EarlyStopping"
         raise ConfigError(

@@ -4,12 +4,14 @@ import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from raytrainer._api.adapters import fetch_for_workers
 from raytrainer._api.arguments import check_arguments, check_workers, validation_sets, warn_of_idle_workers
-from raytrainer._checkpoint.store import RunStore, SupersededError
+from raytrainer._checkpoint.attempts import SupersededError
+from raytrainer._checkpoint.store import RunStore
 from raytrainer._core.device import borrowed_process, choose_device
 from raytrainer._core.errors import Interrupted
 from raytrainer._core.reminder import awaiting_data
@@ -23,10 +25,11 @@ from raytrainer._data.opening import LocalLauncher
 from raytrainer._data.sources import RayDataset, resolve
 from raytrainer._data.splits import held_to, read_like
 from raytrainer._driver.callbacks import Callback, Callbacks
-from raytrainer._driver.context import Session
+from raytrainer._driver.context import RunContext
 from raytrainer._driver.loop import Driver
 from raytrainer._driver.monitor import Monitor
-from raytrainer._driver.reporter import Reporter
+from raytrainer._driver.reporter import Outcome, Reporter
+from raytrainer._driver.restorer import Restorer
 from raytrainer._driver.signals import StopNow
 from raytrainer._driver.worker_group import LocalWorkerGroup, WorkerGroup
 from raytrainer._engine.task import Task
@@ -36,7 +39,7 @@ from raytrainer._worker.worker import Worker
 if TYPE_CHECKING:
     from raytrainer._ray.launcher import MakeWorkerGroup, RayLauncher
 
-Parts = tuple[WorkerGroup, Feed, dict[str, IndexedFeed]]
+_WorkersAndFeeds = tuple[WorkerGroup, Feed, dict[str, IndexedFeed]]
 
 
 class Job:
@@ -57,7 +60,7 @@ class Job:
         self.valid = {prefix: resolve(data, "validation") for prefix, data in validation_sets(valid).items()}
 
     def folder(self) -> Location:
-        """Without `Run.name`, a new one each time."""
+        """The run's folder. Without `Run.name`, each call gives a new one."""
         name = self.run.name or f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
         storage = Location.parse(self.run.storage or default_storage())
         check_lasting(
@@ -71,72 +74,72 @@ class Job:
         reporters: Sequence[Reporter],
         make_worker_group: "MakeWorkerGroup | None" = None,
     ) -> Result:
-        fetch = partial(fetch_for_workers, run=self.run, store=store)
         monitor = Monitor.of(self.run, list(self.valid))
-        session = Session(self.plan, self.cluster, self.run, store, self.callbacks, reporters, fetch, monitor)
-        with session.signals.handled():
+        context = RunContext.create(
+            self.plan, self.cluster, self.run, store, self.callbacks, reporters, monitor
+        )
+        restorer = Restorer(context, partial(fetch_for_workers, run=self.run, store=store))
+        with context.signals.handled():
             try:
-                with session.signals.unmasking(), store.probing(), ExitStack() as stack:
-                    session.check_early()
+                with context.signals.unmasking(), store.probe.present(), ExitStack() as stack:
+                    restorer.check_settings()
                     workers = self.cluster.workers
                     most = workers[1] if isinstance(workers, tuple) else workers or 1
-                    check_workers(self.plan, most, resumes=session.resumes)
+                    check_workers(self.plan, most, resumes=context.state.progress.step > 0)
                     in_process = workers == 0
-                    parts = (
-                        self._start_here(stack, session)
+                    started = (
+                        self._start_here(stack, context)
                         if in_process
-                        else self._start_on_ray(stack, session, make_worker_group)
+                        else self._start_on_ray(stack, context, make_worker_group)
                     )
-                    reason = _driver(session, *parts).run()
+                    reason = _driver(context, restorer, *started).run()
             except StopNow:
-                result = session.end("interrupted", f"interrupted by {session.signals.received}")
+                result = _end(context, "interrupted", f"interrupted by {context.signals.received}")
                 raise self.callbacks.exit or Interrupted(result) from None
             except (KeyboardInterrupt, SystemExit):
-                session.end("aborted", "ended at once")
+                _end(context, "aborted", "ended at once")
                 raise
             except BaseException as error:
                 cause = redact(str(error)).partition("\n")[0].rstrip(":") or type(error).__name__
-                session.end("superseded" if isinstance(error, SupersededError) else "failed", cause)
+                _end(context, "superseded" if isinstance(error, SupersededError) else "failed", cause)
                 raise
-            result = session.end("finished", reason)
+            result = _end(context, "finished", reason)
         if self.callbacks.exit:
             raise self.callbacks.exit
         return result
 
-    def _start_here(self, stack: ExitStack, session: Session) -> Parts:
+    def _start_here(self, stack: ExitStack, context: RunContext) -> _WorkersAndFeeds:
         device = choose_device(self.cluster.device)
         stack.enter_context(borrowed_process(device))
-        worker = Worker(self.make_task, self.plan, device, sharded=self.cluster.optimize == "sharded")
+        worker = Worker(self.make_task, self.plan, device, optimize=self.cluster.optimize)
         worker_group = LocalWorkerGroup(worker, str(device))
         on_ray = any(isinstance(source, RayDataset) for source in [self.train, *self.valid.values()])
-        launcher = self._connect(stack, session) if on_ray else LocalLauncher(stack, self.plan)
-        if on_ray:  # it runs once the readers are gone, and before Ray is
+        launcher = self._connect(stack, context) if on_ray else LocalLauncher(stack, self.plan)
+        if on_ray:  # This runs after the readers have ended, and before Ray shuts down.
             stack.callback(worker.close_loaders)
         return worker_group, *self._open_feeds(launcher, worker_group.watch)
 
     def _start_on_ray(
-        self, stack: ExitStack, session: Session, make_worker_group: "MakeWorkerGroup | None"
-    ) -> Parts:
+        self, stack: ExitStack, context: RunContext, make_worker_group: "MakeWorkerGroup | None"
+    ) -> _WorkersAndFeeds:
         from raytrainer._ray.worker_spec import WorkerSpec, pickle_task
 
         pickled = pickle_task(self.make_task)
-        launcher = self._connect(stack, session)
+        launcher = self._connect(stack, context)
         placement = launcher.place(self.train, read_once=list(self.valid.values()))
-        check_workers(self.plan, placement.most, resumes=session.resumes)
-        warn_of_idle_workers(self.plan, placement.most, resumes=session.resumes)
-        spec = WorkerSpec(
-            pickled, self.plan, placement, self.cluster.optimize == "sharded", session.store.probe
-        )
+        check_workers(self.plan, placement.most, resumes=context.state.progress.step > 0)
+        warn_of_idle_workers(self.plan, placement.most, resumes=context.state.progress.step > 0)
+        spec = WorkerSpec(pickled, self.plan, placement, self.cluster.optimize, context.store.probe.folder)
         worker_group, feeds = launcher.start(spec, partial(self._open_feeds, launcher), make_worker_group)
-        for reporter in session.reporters:
+        for reporter in context.reporters:
             reporter.warm_up()
         return worker_group, *feeds
 
-    def _connect(self, stack: ExitStack, session: Session) -> "RayLauncher":
+    def _connect(self, stack: ExitStack, context: RunContext) -> "RayLauncher":
         from raytrainer._ray.launcher import RayLauncher
 
-        launcher = RayLauncher(stack, self.plan, self.cluster, session.signals.receive)
-        session.signals.install()
+        launcher = RayLauncher(stack, self.plan, self.cluster, context.signals.receive)
+        context.signals.install()
         return launcher
 
     def _open_feeds(
@@ -152,10 +155,39 @@ class Job:
 
 
 def _driver(
-    session: Session, worker_group: WorkerGroup, train: Feed, valid: Mapping[str, IndexedFeed]
+    context: RunContext,
+    restorer: Restorer,
+    worker_group: WorkerGroup,
+    train: Feed,
+    valid: Mapping[str, IndexedFeed],
 ) -> Driver:
-    session.facts["data.train"] = train.fingerprint(awaiting_data(worker_group.watch))
-    session.facts["plan.shuffle_window"] = train.window
-    for prefix, feed in valid.items():
-        session.facts[f"data.{prefix.rstrip('/')}"] = feed.fingerprint()
-    return Driver(session, worker_group, train, {prefix: feed.head() for prefix, feed in valid.items()})
+    context.record.extend_fingerprint(
+        {
+            "data.train": train.fingerprint(awaiting_data(worker_group.watch)),
+            "plan.shuffle_window": train.window,
+            **{f"data.{prefix.rstrip('/')}": feed.fingerprint() for prefix, feed in valid.items()},
+        }
+    )
+    return Driver(
+        context, restorer, worker_group, train, {prefix: feed.head() for prefix, feed in valid.items()}
+    )
+
+
+def _end(context: RunContext, outcome: Outcome, reason: str) -> Result:
+    """Tell the reporters how the run has ended, and return its result."""
+    context.signals.patient = True
+    progress, history, kept = context.state.progress, context.state.history, context.checkpointer.kept
+    result = Result(
+        reason=reason,
+        steps=progress.step,
+        epochs=progress.epochs,
+        metrics=history.last_values(),
+        history=history.table().drop_columns("time_ms"),
+        checkpoint=kept.latest and str(context.store.locate(kept.latest)),
+        best_checkpoint=kept.best and str(context.store.locate(kept.best)),
+        run_id=None,
+        recoveries=context.record.recoveries,
+    )
+    for reporter in context.reporters:
+        reporter.ended(outcome, result)
+    return replace(result, run_id=next((each.run_id for each in context.reporters if each.run_id), None))

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -24,8 +25,8 @@ MANIFEST = "manifest.json"
 _HISTORY = "history.parquet"
 _DRIVER = "driver.safetensors"
 _PARALLEL_READS = 8
-# What readers rely on: a type, a pattern for a text, a list of one such form, or a dict of them by key.
-_MANIFEST_FORM = {
+# The fields that readers rely on. Each has a type, a pattern, a list of one schema, or a dict of schemas.
+_MANIFEST_SCHEMA = {
     "step": int,
     "order_version": int,
     "name": str,
@@ -53,26 +54,32 @@ def checksum(content: Any) -> str:
     return xxhash.xxh3_64_hexdigest(content)
 
 
-def write_part(folder: Location, rank: int, content: memoryview) -> PartRecord:
-    """A checksum for each tensor, so that a reader can verify its share without reading the rest."""
-    header = header_of(content)
-    extents = Header(rank, header).extents.values()
-    name = f"part-{rank:05d}.safetensors"
+def write_part(folder: Location, rank: int, pieces: Callable[[], Iterable[memoryview]]) -> PartRecord:
+    """Write one worker's file. The first piece must hold the whole header, and none may end inside a tensor."""
+    record: PartRecord = {"name": f"part-{rank:05d}.safetensors"}
     try:
-        (folder / name).write(content)
+        (folder / record["name"]).write(lambda: _with_checksums(rank, pieces(), record))
     except CheckpointError:
-        with suppress(CheckpointError):  # the driver may have cleared the folder already
-            (folder / name).remove()
+        with suppress(CheckpointError):  # The driver may have cleared the folder already.
+            (folder / record["name"]).remove()
         raise
-    return {
-        "name": name,
-        "bytes": len(content),
-        "header_bytes": len(header),
-        "header_checksum": checksum(header),
-        "tensor_checksums": {
-            str(e.start): checksum(content[e.start : e.stop]) for e in extents if e.stop > e.start
-        },
-    }
+    return record
+
+
+def _with_checksums(rank: int, pieces: Iterable[memoryview], record: PartRecord) -> Iterator[memoryview]:
+    """Pass the pieces on, and note a checksum for each tensor, so that a reader can verify only what it reads."""
+    offset, checksums, extents = 0, {}, deque[Extent]()
+    for piece in pieces:
+        if offset == 0:
+            header = header_of(piece)
+            extents.extend(extent for extent in Header(rank, header).extents.values() if extent.size)
+            record.update(header_bytes=len(header), header_checksum=checksum(header))
+        while extents and extents[0].stop <= offset + len(piece):
+            extent = extents.popleft()
+            checksums[str(extent.start)] = checksum(piece[extent.start - offset : extent.stop - offset])
+        offset += len(piece)
+        yield piece
+    record.update(bytes=offset, tensor_checksums=checksums)
 
 
 def commit(
@@ -119,12 +126,12 @@ class Checkpoint:
                 f"{folder} has format version {version}, and this raytrainer reads up to {FORMAT_VERSION}. "
                 "Upgrade raytrainer."
             )
-        if not _has_form(body, _MANIFEST_FORM) or not body["parts"] or len(body["files"]) != 2:
+        if not _matches(body, _MANIFEST_SCHEMA) or not body["parts"] or len(body["files"]) != 2:
             raise DamagedError(f"{folder / MANIFEST} is not a manifest of raytrainer's")
         return cls(folder, body)
 
     def file_names(self) -> list[str]:
-        """With the manifest last, the order in which to copy them."""
+        """The files in the order in which to copy them, with the manifest last."""
         return [*(part["name"] for part in self.manifest["parts"]), *self.manifest["files"], MANIFEST]
 
     def history(self) -> pa.Table:
@@ -199,16 +206,16 @@ class Checkpoint:
             return list(map(read, extents))
 
 
-def _has_form(value: Any, form: Any) -> bool:
-    if isinstance(form, dict):
+def _matches(value: Any, schema: Any) -> bool:
+    if isinstance(schema, dict):
         return isinstance(value, dict) and all(
-            key in value and _has_form(value[key], form[key]) for key in form
+            key in value and _matches(value[key], schema[key]) for key in schema
         )
-    if isinstance(form, list):
-        return isinstance(value, list) and all(_has_form(item, form[0]) for item in value)
-    if isinstance(form, re.Pattern):
-        return isinstance(value, str) and bool(form.fullmatch(value))
-    return isinstance(value, form) and not isinstance(value, bool)
+    if isinstance(schema, list):
+        return isinstance(value, list) and all(_matches(item, schema[0]) for item in value)
+    if isinstance(schema, re.Pattern):
+        return isinstance(value, str) and bool(schema.fullmatch(value))
+    return isinstance(value, schema) and not isinstance(value, bool)
 
 
 def _verify(found: str, stated: str, file: Location) -> None:

@@ -6,7 +6,7 @@ The same bytes serve as a checkpoint file and as a snapshot in memory.
 import json
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Self
@@ -17,7 +17,7 @@ import torch
 from raytrainer._core import codec
 from raytrainer._core.errors import DamagedError, parsing
 from raytrainer._core.state import Alias, Key, Rows, State, Want
-from raytrainer._core.tensorfile import LENGTH_BYTES, Allocate, fresh_memory, header_of, pack
+from raytrainer._core.tensorfile import LENGTH_BYTES, TensorFile, header_of
 
 _ENTRIES = "raytrainer.entries"
 
@@ -30,13 +30,30 @@ class Extent:
     start: int
     stop: int
 
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True)
+class TensorExtents:
+    """A tensor whose bytes are those of its extents, one after the other."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    extents: list[Extent]
+
 
 ReadExtents = Callable[[Sequence[Extent]], list[np.ndarray]]
 """Returns writable bytes that the caller may keep."""
 
 
-def serialize(state: State, allocate: Allocate = fresh_memory) -> memoryview:
-    """Copy `state` into a file's bytes. Each chunk records its name, whole shape and offset."""
+def serialize(state: State) -> memoryview:
+    return lay_out(state).copy()
+
+
+def lay_out(state: State) -> TensorFile:
+    """Describe `state` as a file, without copying its tensors. Each chunk records its name, whole shape and offset."""
     tensors: dict[str, torch.Tensor] = {}
     entries = []
     for key, value in state.items():
@@ -60,7 +77,7 @@ def serialize(state: State, allocate: Allocate = fresh_memory) -> memoryview:
                 entry["shape"] = list(value.shape)
         entries.append(entry)
     dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in tensors.items()}
-    return pack(tensors, {_ENTRIES: json.dumps({"entries": entries, "dtypes": dtypes})}, allocate)
+    return TensorFile(tensors, {_ENTRIES: json.dumps({"entries": entries, "dtypes": dtypes})})
 
 
 class Header:
@@ -119,7 +136,28 @@ class Parts:
     def shape(self, key: Key) -> tuple[int, ...] | None:
         return self._shapes.get(self._aliases.get(key, key))
 
-    def fetch(self, wanted: Sequence[Want]) -> dict[Want, Any]:
+    def locate(self, want: Want) -> TensorExtents | None:
+        """Where the wanted rows lie, if the value is a dense tensor with elements. It trusts the headers."""
+        key, rows = want
+        shape, chunks = self.shape(key), self._overlapping(key, rows)
+        if shape is None or 0 in shape or not all("tensor" in chunk.node for chunk in chunks):
+            return None
+        extents = []
+        for chunk in chunks:
+            extent = chunk.header.extents[chunk.node["tensor"]]
+            if rows is not None:
+                held = chunk.rows or range(shape[0])
+                first, last = max(rows.start, held.start), min(rows.stop, held.stop)
+                start, stop = (
+                    extent.start + extent.size // len(held) * (row - held.start) for row in (first, last)
+                )
+                extent = Extent(extent.part, start, stop)
+            extents.append(extent)
+        dtype = vars(torch)[chunks[0].header.dtypes[chunks[0].node["tensor"]]]
+        return TensorExtents(dtype, shape if rows is None else (len(rows), *shape[1:]), extents)
+
+    def fetch(self, wanted: Sequence[Want], into: Mapping[Want, torch.Tensor] = {}) -> dict[Want, Any]:
+        """It leaves `into` alone, since a file may be damaged, or be from a version whose modules convert it."""
         with parsing("the index of a part"):
             chunks = {want: self._overlapping(*want) for want in wanted}
             extents = {
@@ -178,7 +216,7 @@ def _assemble(chunks: list[_Chunk], values: list[Any], rows: range | None) -> An
 
 
 def _join_up(chunks: list[_Chunk], values: list[Any]) -> bool:
-    """Checked apart, since an error from joining them may also mean that memory ran out."""
+    """This is checked beforehand, since an error from `torch.cat` may also mean that memory ran out."""
     if not all(isinstance(value, torch.Tensor) and value.ndim and not value.is_sparse for value in values):
         return False
     runs = [chunk.rows or range(len(value)) for chunk, value in zip(chunks, values, strict=True)]

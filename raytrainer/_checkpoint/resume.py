@@ -1,74 +1,106 @@
-"""What decides a run's result, as JSON values by name, and whether a resume may differ in them."""
+"""All rules for what a resume accepts. It compares the run's fingerprint with the checkpoint's."""
 
 import json
-import math
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import asdict, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
-import torch
-
-from raytrainer._core.errors import ConfigError
-from raytrainer._core.secrets import redact_param
-from raytrainer._core.settings import Interval, Plan, Run
+from raytrainer._checkpoint.fingerprint import LIMITS, RunFingerprint
+from raytrainer._checkpoint.format import Checkpoint
+from raytrainer._core.errors import CheckpointError, ConfigError
+from raytrainer._core.settings import Plan
 from raytrainer._data.feed import SEED_IT
+from raytrainer._data.order import ORDER_VERSION
 from raytrainer._data.training_schema import without_notes
 
-Facts = dict[str, Any]
-LIMITS = ("plan.epochs", "plan.steps")
-_MOST_SHOWN = 12
+SETTINGS = ("plan.", "params.")
+SETTINGS_AND_DATA = (*SETTINGS, "data.")
+"""The parts of a fingerprint that are known before any worker has built the task."""
+_MAX_SHOWN = 12
 
 
-def facts_of_settings(plan: Plan, run: Run) -> Facts:
-    settings = asdict(plan) | {
-        "micro_batch_size": plan.micro_batch_size or plan.batch_size,
-        "clip_grad_norm": _plain(plan.clip_grad_norm),
-        "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
-    }
-    del settings["shuffle_window"]  # the one that counts is known once the data is open
-    params = {f"params.{name}": value for name, value in _flatten(run.params).items()}
-    return {f"plan.{name}": value for name, value in settings.items()} | params
+@dataclass(frozen=True)
+class Changes:
+    """The accepted differences between a run and the checkpoint that it goes on from."""
+
+    names: Sequence[str] = ()
+    """The fingerprint's entries that differ."""
+    is_longer: bool = False
+    """Whether the plan has more steps or epochs, which is always accepted."""
+    monitored_metric: bool = False
+    """Whether the monitored values from here on can't be compared with the earlier ones."""
+    monitored: Sequence[float] = ()
+    """The monitored value at each scheduled validation so far, which a new plateau scheduler replays."""
+
+    @property
+    def model(self) -> bool:
+        return any(name.startswith("model.") for name in self.names)
+
+    @property
+    def validation_sets(self) -> tuple[str, ...]:
+        """The metric prefixes of the validation sets whose data has changed."""
+        return tuple(f"{name.removeprefix('data.')}/" for name in self.names if name.startswith("data.valid"))
+
+    def optimizer(self, name: str) -> bool:
+        """Whether anything about this optimizer or its scheduler has changed."""
+        return any(each.startswith(f"optimizer.{name}.") for each in self.names)
+
+    def optimizer_class(self, name: str) -> bool:
+        return f"optimizer.{name}.class" in self.names
 
 
-def facts_of_validation(run: Run, steers_training: bool) -> Facts:
-    """Where a plateau scheduler or early stopping reads validation, its settings are part of the plan."""
-    if not steers_training:
-        return {}
-    every = Interval.parse(run.validate_every)
-    if every.unit == "seconds":
-        raise ConfigError(
-            f"Run.validate_every is {run.validate_every!r}, but early stopping or ReduceLROnPlateau reads "
-            "validation, so the machine's speed would change the result. Count in steps or epochs."
-        )
-    return {
-        "plan.validation": {"every": f"{every.count} {every.unit}", "monitor": run.monitor, "mode": run.mode}
-    }
+@dataclass(frozen=True)
+class ResumePolicy:
+    """Interprets `Run.allow_changes`."""
+
+    allowed: Sequence[str]
+
+    @property
+    def needs_all_initial_weights(self) -> bool:
+        """Whether `Run.initial_weights` must fit the task exactly."""
+        return "model" not in self.allowed
+
+    @property
+    def accepts_other_rows(self) -> bool:
+        """Whether a lazy data set may give other rows when it runs again."""
+        return self._accepts("data.train")
+
+    def check(self, checkpoint: Checkpoint, now: RunFingerprint, parts: tuple[str, ...] = ("",)) -> Changes:
+        """Compare `now` with these parts of the checkpoint's fingerprint. Raises for a change that isn't accepted."""
+        manifest = checkpoint.manifest
+        if manifest["order_version"] > ORDER_VERSION:
+            raise CheckpointError(
+                f"{checkpoint.folder} follows a newer order of rows than this one. Upgrade raytrainer."
+            )
+        before = {key: value for key, value in manifest["facts"].items() if key.startswith(parts)}
+        differences = {key: text for key in before | now if (text := _difference(key, before, now))}
+        if refused := {key: text for key, text in differences.items() if not self._accepts(key)}:
+            raise ConfigError(_refusal(manifest["name"], refused, before, now))
+        return Changes(list(differences), _is_longer(before, now), "plan.validation" in differences)
+
+    def _accepts(self, key: str) -> bool:
+        return any(f"{key}.".startswith(f"{each}.") for each in self.allowed)
 
 
-def check_changes(before: Facts, now: Facts, allowed: Collection[str], name: str) -> list[str]:
-    """The names of the facts that changed. Raises for any that the user hasn't accepted."""
-    changes = {key: text for key in before | now if (text := _difference(key, before, now))}
-    refused = [key for key in changes if not any(f"{key}.".startswith(f"{each}.") for each in allowed)]
-    if not refused:
-        return list(changes)
-    lines = [f"  {key}: {changes[key]}" for key in refused[:_MOST_SHOWN]]
-    if len(refused) > _MOST_SHOWN:
-        lines.append(f"  and {len(refused) - _MOST_SHOWN} more")
-    if any(".scheduler" in key for key in refused) and has_grown(before, now):
+def _refusal(run_name: str, refused: Mapping[str, str], before: RunFingerprint, now: RunFingerprint) -> str:
+    lines = [f"  {key}: {text}" for key, text in refused.items()][:_MAX_SHOWN]
+    if len(refused) > _MAX_SHOWN:
+        lines.append(f"  and {len(refused) - _MAX_SHOWN} more")
+    if any(".scheduler" in key for key in refused) and _is_longer(before, now):
         lines.append("The schedule was built from the old number of steps, so a longer run has another one.")
     if "data.train" in refused and now["data.train"].get("read") == "every epoch":
         lines.append(f"A lazy data set is known by its columns and leading rows. {SEED_IT}")
     names = sorted({key if key.startswith("plan.") else key.partition(".")[0] for key in refused})
-    raise ConfigError(
-        f"The run {name!r} was saved with other settings, and going on would change what it computes:\n"
+    return (
+        f"The run {run_name!r} was saved with other settings, and going on would change what it computes:\n"
         + "\n".join(lines)
         + f"\nUndo the change, choose another Run.name, or accept it with Run(allow_changes={names})."
     )
 
 
 def resume_remedy(advice: str) -> str:
-    """What else it takes to follow advice that names fields of the plan, in a run that has checkpoints."""
+    """For an error that advises changing the plan: the sentence that says how a resume accepts that change."""
     named = re.findall(r"\bPlan[.(](\w+)", advice)
     names = [
         f"plan.{each.name}"
@@ -81,7 +113,7 @@ def resume_remedy(advice: str) -> str:
     return f" This run has checkpoints, so accept such a change with Run(allow_changes={names})."
 
 
-def has_grown(before: Facts, now: Facts) -> bool:
+def _is_longer(before: RunFingerprint, now: RunFingerprint) -> bool:
     return any(before[key] != now[key] and _is_no_shorter(now[key], before[key]) for key in LIMITS)
 
 
@@ -89,17 +121,17 @@ def _is_no_shorter(limit: int | None, other: int | None) -> bool:
     return limit is None or (other is not None and limit >= other)
 
 
-def _difference(key: str, before: Facts, now: Facts) -> str | None:
+def _difference(key: str, before: RunFingerprint, now: RunFingerprint) -> str | None:
     if key not in before or key not in now:
-        if key.startswith("plan."):  # a setting of another release, or validation that nothing reads
+        if key.startswith("plan."):  # It is a setting of another release, or validation that nothing reads.
             return None
         return f"is new: {_shown(now[key])}" if key in now else f"is gone: {_shown(before[key])}"
     old, new = before[key], now[key]
     if isinstance(old, dict) and isinstance(new, dict):
         changed = [k for k in without_notes(old) if old[k] != new.get(k, old[k])]
         parts = [f"{k} was {_shown(old[k])}, is now {_shown(new[k])}" for k in changed]
-        more = [f"and {len(parts) - _MOST_SHOWN} more"] * (len(parts) > _MOST_SHOWN)
-        return "; ".join(parts[:_MOST_SHOWN] + more)
+        more = [f"and {len(parts) - _MAX_SHOWN} more"] * (len(parts) > _MAX_SHOWN)
+        return "; ".join(parts[:_MAX_SHOWN] + more)
     if old == new or (key in LIMITS and _is_no_shorter(new, old)):
         return None
     return f"was {_shown(old)}, is now {_shown(new)}"
@@ -108,30 +140,3 @@ def _difference(key: str, before: Facts, now: Facts) -> str | None:
 def _shown(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False).replace('"', "")
     return text if len(text) <= 100 else f"{text[:97]}..."
-
-
-def _flatten(params: Mapping[Any, Any], prefix: str = "") -> Facts:
-    flat: Facts = {}
-    for name, value in params.items():
-        if isinstance(value, Mapping):
-            flat |= _flatten(value, f"{prefix}{name}.")
-        else:
-            flat[f"{prefix}{name}"] = redact_param(str(name), _plain(value))
-    return flat
-
-
-def _plain(value: Any) -> Any:
-    """A value that survives JSON, and is the same in every process."""
-    if getattr(value, "shape", None) is not None and hasattr(value, "tolist"):
-        value = value.tolist()
-    if value is None or isinstance(value, bool | int | str):
-        return value
-    if isinstance(value, float):
-        return value if math.isfinite(value) else str(value)
-    if isinstance(value, Mapping):
-        return _flatten(value)
-    if isinstance(value, list | tuple):
-        return [redact_param("", _plain(item)) for item in value]
-    if isinstance(value, set | frozenset):
-        return _plain(sorted(value, key=str))
-    return re.sub(r" at 0x[0-9a-f]+", "", str(value))

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from raytrainer._checkpoint.store import step_of
+from raytrainer._checkpoint.names import step_of
 
 
 @dataclass(frozen=True)

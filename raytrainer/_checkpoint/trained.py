@@ -23,10 +23,12 @@ class TrainedModel:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
-        saved, facts = checkpoint.state(), checkpoint.manifest["facts"]
+        saved, fingerprint = checkpoint.state(), checkpoint.manifest["facts"]
         notes = fetch_present(saved, [MODULE_VERSIONS, RESIZED_BUFFERS])
         weights = bytes(serialize(notes | fetch_whole(saved, saved.under("model"))))
-        return cls(weights, {name: facts[f"plan.{name}"] for name in _SETTINGS}, facts["data.train"])
+        return cls(
+            weights, {name: fingerprint[f"plan.{name}"] for name in _SETTINGS}, fingerprint["data.train"]
+        )
 
     def state(self) -> Parts:
         return Parts.of(self.weights)

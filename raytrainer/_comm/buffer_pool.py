@@ -1,4 +1,4 @@
-"""Memory for copies of the state, used again and again: fresh pages cost more than the copy itself."""
+"""Reuses the memory for copies of the state, since faulting in new pages costs more than the copy itself."""
 
 import weakref
 
@@ -9,20 +9,24 @@ class BufferPool:
     def __init__(self) -> None:
         self._free: list[np.ndarray] = []
 
-    def lend(self, size: int) -> memoryview:
-        """It comes back by itself once nothing refers to it, not even a write or a message under way."""
-        fitting = [at for at, spare in enumerate(self._free) if size <= len(spare) <= _with_slack(size, 2)]
-        if not fitting:
-            self.drop()
-        memory = self._free.pop(fitting[0]) if fitting else np.empty(_with_slack(size), np.uint8)
-        lent = memory[:size]
-        weakref.finalize(lent, self._free.append, memory)
-        return lent.data
+    @property
+    def free_bytes(self) -> int:
+        return sum(map(len, self._free))
 
-    def drop(self) -> None:
+    def allocate(self, size: int) -> memoryview:
+        """The memory returns to the pool once nothing refers to it, not even a write or a message under way."""
+        fitting = [at for at, free in enumerate(self._free) if size <= len(free) <= _with_slack(size, 2)]
+        if not fitting:
+            self.clear()
+        memory = self._free.pop(fitting[0]) if fitting else np.empty(_with_slack(size), np.uint8)
+        used = memory[:size]
+        weakref.finalize(used, self._free.append, memory)
+        return used.data
+
+    def clear(self) -> None:
         self._free.clear()
 
 
 def _with_slack(size: int, times: int = 1) -> int:
-    """Headers and metric states differ a little from copy to copy."""
+    """Headers and metric states differ a little in size from copy to copy."""
     return size + times * (size // 64 + 4096)

@@ -1,4 +1,4 @@
-"""The workers of one generation, and the few ways in which they talk."""
+"""The workers of one generation, and the ways in which they exchange messages."""
 
 import json
 import warnings
@@ -20,7 +20,7 @@ from raytrainer._comm.waiter import Waiter
 from raytrainer._core.device import is_gpu
 from raytrainer._core.errors import PeerLostError
 
-Letter = tuple[int, memoryview]
+Message = tuple[int, memoryview]
 """Bytes, and the peer that they go to or come from."""
 _LENGTH_BYTES = 8
 _LARGEST_KEPT_FRAME, _RECENT_SHARES = 1 << 16, 8
@@ -65,10 +65,10 @@ class Group:
         self.waiting, self.arrivals = False, 0
         self.shared_gradients: SharedMemoryBuffer | None = None
         self.shared_weights: SharedMemoryBuffer | None = None
-        """Two, since a quick worker posts the next gradients while a slow one still reads the weights."""
+        """There are two, since a quick worker writes its next gradients while a slow one still reads the weights."""
 
     def connect(self, at: Rendezvous, address: str) -> None:
-        """Apart from the constructor, so that `close` can end the wait for gloo's peers."""
+        """Connect to the peers. This is not in the constructor, so that `close` can end the wait for them."""
         if self.size == 1:
             return
         self.check_open()
@@ -88,11 +88,11 @@ class Group:
             self._nccl.connect(make_backend, device, self.share, all_to_all=all_to_all)
 
     def share_memory(self, address: str) -> None:
-        """If all workers are on one machine."""
+        """Switch to shared memory and Unix sockets, if all workers are on one machine."""
         machine = address if can_share_memory() else None
         if self.size > 1 and (mesh := UnixSocketMesh.connect(self.rank, machine, self.share)):
             self._mesh = mesh
-            self.check_open()  # a `close` until now has missed them
+            self.check_open()  # An earlier `close` could not close the new sockets.
             self.shared_gradients = SharedMemoryBuffer(self.rank, mesh)
             self.shared_weights = SharedMemoryBuffer(self.rank, mesh)
 
@@ -114,7 +114,7 @@ class Group:
         if self._gloo is not None:
             backends.break_gloo(self._gloo, self.peers)
         self._waiter.abandon(_CLOSED)
-        self._nccl.abort()  # last: the step that this wakes must find nobody to agree with
+        self._nccl.abort()  # This comes last, so that the step that it wakes can't reach any peer.
 
     def check_open(self) -> None:
         if self._closed:
@@ -157,7 +157,7 @@ class Group:
             for _ in self._waiter.arrivals([w.handle for w in works if not w.on_gpu]):
                 self.arrivals += 1
 
-    def swap(self, outgoing: Iterable[Letter], incoming: Iterable[Letter]) -> None:
+    def swap(self, outgoing: Iterable[Message], incoming: Iterable[Message]) -> None:
         """Send and fill byte buffers. Those between two workers pair up in their order."""
         works = [self.receive(_as_tensor(buffer), peer, tag=0) for peer, buffer in incoming if len(buffer)]
         self.wait(
@@ -174,7 +174,7 @@ class Group:
         """Every rank's bytes, in one round where they fit the frame that recent calls needed."""
         if self.size == 1:
             return [payload]
-        self.check_open()  # gloo may still deliver what it had buffered
+        self.check_open()  # A closed gloo group may still deliver what it had buffered.
         message = len(payload).to_bytes(_LENGTH_BYTES, "little") + payload
         frames = self._gather(message, width := max(self._recent_frames))
         ends = [_LENGTH_BYTES + int.from_bytes(frame[:_LENGTH_BYTES], "little") for frame in frames]

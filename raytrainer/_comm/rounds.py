@@ -15,19 +15,19 @@ class Flat(Protocol):
 
 
 class Round:
-    """All workers call `finish` together. They must talk once more before the board's next round."""
+    """All workers call `finish` together. They must exchange another message before the shared memory is reused."""
 
     def __init__(self, group: Group, shared: SharedMemoryBuffer | None) -> None:
         self._group, self._shared = group, shared
         self._works: list[Work] = []
         self._inboxes: list[torch.Tensor] = []
         self._expected: list[tuple[Flat, int, int]] = []
-        self._places: dict[str, int] = {}
+        self._offsets: dict[str, int] = {}
         if shared:
             shared.rewind()
 
     def expect(self, message: Flat, peer: int, tag: int, make_inbox: Callable[[], torch.Tensor]) -> None:
-        """Early, since gloo holds a message back until its receiver has asked for it. A board needs no inbox."""
+        """Call this early, since gloo holds a message back until its receiver has asked for it."""
         if self._shared:
             self._expected.append((message, peer, tag))
         else:
@@ -36,17 +36,17 @@ class Round:
 
     def send(self, flat: torch.Tensor, peers: Iterable[int], tag: int) -> None:
         if self._shared:
-            self._places[str(tag)] = self._shared.write(flat)
+            self._offsets[str(tag)] = self._shared.write(flat)
         else:
             self._works += [self._group.send(flat, peer, tag) for peer in peers]
 
     def finish(self) -> list[torch.Tensor]:
-        """What was expected, in order: each one's inbox, or a view of the board that lasts until the next talk."""
+        """Return the expected messages in order. Views of shared memory are valid until the next exchange."""
         if not self._shared:
             self._group.wait(self._works)
             return self._inboxes
-        places = self._group.share(self._places)
+        offsets = self._group.share(self._offsets)
         return [
-            self._shared.read(peer, places[peer][str(tag)], message.dtype, message.numel)
+            self._shared.read(peer, offsets[peer][str(tag)], message.dtype, message.numel)
             for message, peer, tag in self._expected
         ]

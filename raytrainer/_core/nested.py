@@ -9,23 +9,30 @@ from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """Returns a copy of `value` with `function` applied to each leaf. Containers keep their types."""
-    if isinstance(value, MutableMapping):
+def map_leaves(function: Callable[[Any], Any], value: Any, *, plain: bool = False) -> Any:
+    """Returns a copy of `value` with `function` applied to each leaf.
+
+    Containers keep their types. With `plain`, mappings and sequences become built-in ones instead.
+    """
+
+    def walk(item: Any) -> Any:
+        return map_leaves(function, item, plain=plain)
+
+    if isinstance(value, MutableMapping) and not plain:
         result = copy.copy(value)
         for key, item in value.items():
-            result[key] = map_leaves(function, item)
+            result[key] = walk(item)
         return result
     if isinstance(value, Mapping):
-        return {key: map_leaves(function, item) for key, item in value.items()}
-    if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(map_leaves(function, item) for item in value)
+        return {key: walk(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)([map_leaves(function, item) for item in value])
+        built_in = list if isinstance(value, list) else tuple
+        make: Any = built_in if plain else getattr(value, "_make", type(value))
+        return make([walk(item) for item in value])
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         twin = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(twin, field.name, map_leaves(function, getattr(value, field.name)))
+            object.__setattr__(twin, field.name, walk(getattr(value, field.name)))
         return twin
     return function(value)
 
@@ -38,5 +45,5 @@ def leaves(value: Any) -> list[Any]:
         found.append(leaf)
         return leaf
 
-    map_leaves(note, value)
+    map_leaves(note, value, plain=True)
     return found

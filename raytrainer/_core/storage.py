@@ -3,9 +3,10 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from itertools import repeat, takewhile
+from typing import Any, Self, TypeAlias, TypeVar
 from urllib.parse import quote
 
 import pyarrow as pa
@@ -99,7 +100,7 @@ class Location:
 
         return self.retrying("read", read_once)
 
-    def write(self, content: "bytes | memoryview | pa.Buffer | Location") -> None:
+    def write(self, content: "Content") -> None:
         self.retrying("write", lambda: self._write_once(content))
 
     def retrying(self, verb: str, attempt: Callable[[], T]) -> T:
@@ -133,22 +134,40 @@ class Location:
     def _info(self) -> pafs.FileInfo:
         return self.retrying("reach", lambda: self.filesystem.get_file_info(self.path))
 
-    def _write_once(self, content: "bytes | memoryview | pa.Buffer | Location") -> None:
+    def _write_once(self, content: "Content") -> None:
         parent = self.path.rpartition("/")[0]
         if self.filesystem.type_name not in ("s3", "gcs"):  # Object stores have no folders.
             self.filesystem.create_dir(parent)
-        with (
-            content.open() if isinstance(content, Location) else pa.BufferReader(content) as source,
-            self.filesystem.open_output_stream(self.path, compression=None) as stream,
-        ):
-            stream.write(source.read_buffer(_CHUNK_BYTES))
-            while chunk := source.read_buffer(_CHUNK_BYTES):
-                stream.flush()
+        with contextlib.ExitStack() as stack:
+            chunks = _chunks_of(content, stack)
+            stream = stack.enter_context(self.filesystem.open_output_stream(self.path, compression=None))
+            unflushed = 0
+            for chunk in chunks:
+                if unflushed >= _CHUNK_BYTES:
+                    stream.flush()
+                    unflushed = 0
                 stream.write(chunk)
+                unflushed += len(chunk)
         if self.is_local:  # The data must be on disk before older checkpoints are deleted.
             _sync(self.path)
             with contextlib.suppress(OSError):  # Not every filesystem can sync a folder.
                 _sync(parent)
+
+
+Content: TypeAlias = bytes | memoryview | pa.Buffer | Location | Callable[[], Iterable[memoryview]]
+"""Bytes, a file to copy, or a function that yields the bytes in pieces each time that it is called."""
+
+
+def _chunks_of(content: Content, stack: contextlib.ExitStack) -> Iterator[pa.Buffer]:
+    """A file is opened at once, so that a missing one fails before the copy is created."""
+    sources: Iterable[pa.NativeFile]
+    if isinstance(content, Location):
+        sources = [stack.enter_context(content.open())]
+    else:
+        sources = map(pa.BufferReader, content() if callable(content) else [content])
+    return (
+        chunk for source in sources for chunk in takewhile(len, map(source.read_buffer, repeat(_CHUNK_BYTES)))
+    )
 
 
 def _sync(path: str) -> None:

@@ -9,9 +9,10 @@ from typing import Any
 
 from raytrainer import events
 from raytrainer._checkpoint import format as checkpoint_format
+from raytrainer._checkpoint.attempts import SupersededError
 from raytrainer._checkpoint.format import Checkpoint, PartRecord
 from raytrainer._checkpoint.retention import Kept
-from raytrainer._checkpoint.store import RunStore, SupersededError
+from raytrainer._checkpoint.store import RunStore
 from raytrainer._core.background import in_background
 from raytrainer._core.errors import Error, WorkersLostError
 from raytrainer._core.reminder import reminding
@@ -19,10 +20,16 @@ from raytrainer._core.storage import Location
 from raytrainer._data.order import ORDER_VERSION
 from raytrainer._driver.history import History
 from raytrainer._driver.reporter import Reporter
+from raytrainer._driver.run_record import RunRecord
 from raytrainer._driver.trainer_state import SavedTrainerState, TrainerState
 from raytrainer._driver.worker_group import WorkerGroup
 from raytrainer._worker.snapshots import HeldSnapshot
 
+NO_ROOM_FOR_COPIES = (
+    "A node has too little free memory for copies of the training state. So a lost worker may cost all steps "
+    "since the last checkpoint, and a save may pause training until it is written. To avoid that, give the "
+    "nodes or their containers more memory."
+)
 _CLAIM_CHECK_SECONDS = 5.0
 
 
@@ -30,9 +37,9 @@ _CLAIM_CHECK_SECONDS = 5.0
 class _Pending:
     name: str
     kept: Kept
-    bookmark: SavedTrainerState
+    trainer_state: SavedTrainerState
     record: dict[str, Any]
-    receipts: Callable[[], list[PartRecord] | None]
+    poll_parts: Callable[[], list[PartRecord] | None]
     commit: Future[None] | None = None
 
 
@@ -40,12 +47,18 @@ class Checkpointer:
     """At most one checkpoint is under way at a time."""
 
     def __init__(
-        self, store: RunStore, books: TrainerState, reporters: Sequence[Reporter], keep_last: int
+        self,
+        store: RunStore,
+        state: TrainerState,
+        record: RunRecord,
+        reporters: Sequence[Reporter],
+        keep_last: int,
     ) -> None:
         self.kept = Kept()
         self.saved_step: int | None = None
         """The step of the newest committed checkpoint."""
-        self._store, self._books, self._reporters, self._keep_last = store, books, reporters, keep_last
+        self._store, self._state, self._reporters, self._keep_last = store, state, reporters, keep_last
+        self._record = record
         self._pending: _Pending | None = None
         self._claim_check: Future[None] | None = None
         self._claim_checked = time.monotonic()
@@ -69,14 +82,13 @@ class Checkpointer:
     def save(
         self,
         worker_group: WorkerGroup,
-        record: dict[str, Any],
         *,
         best: bool = False,
         snapshot: HeldSnapshot | None = None,
     ) -> None:
-        """The workers' present state, or a snapshot of which they hold the parts."""
-        self.settle(worker_group.watch)
-        progress = self._books.progress
+        """Start to save the workers' present state, or else a snapshot that they hold."""
+        self.wait(worker_group.watch)
+        progress = self._state.progress
         name = self._store.next_name(progress.step)
         again = progress.step == self.saved_step
         kept = self.kept.add(
@@ -84,7 +96,7 @@ class Checkpointer:
             keep_last=self._keep_last,
             best=best,
             replaces_latest=again,
-            skipping_since=self._books.skipping_since,
+            skipping_since=self._state.skipping_since,
         )
         record = {
             "step": progress.step,
@@ -93,11 +105,13 @@ class Checkpointer:
             "order_version": ORDER_VERSION,
             "mlflow_run_id": next((each.run_id for each in self._reporters if each.run_id), None),
             "kept": asdict(kept),
-            **record,
+            **self._record.for_manifest(),
         }
         with self._discarding_on_failure(name):
-            receipts = worker_group.begin_save(self._store.locate(name), snapshot)
-        self._pending = _Pending(name, kept, self._books.mark(), record, receipts)
+            writes = worker_group.begin_save(self._store.locate(name), snapshot)
+        if not writes.in_background:
+            self._state.warn_once(NO_ROOM_FOR_COPIES)
+        self._pending = _Pending(name, kept, self._state.save(), record, writes.poll)
 
     def poll(self) -> None:
         """Move the save along without waiting. Raises what went wrong in the background."""
@@ -105,24 +119,24 @@ class Checkpointer:
         pending = self._pending
         if pending is None:
             return
-        self._pending = None  # it stays dropped if anything below raises
+        self._pending = None  # It stays dropped if anything below raises.
         with self._discarding_on_failure(pending.name):
-            if pending.commit is None and (receipts := pending.receipts()) is not None:
-                pending.commit = in_background(lambda: self._commit(pending, receipts))
+            if pending.commit is None and (parts := pending.poll_parts()) is not None:
+                pending.commit = in_background(lambda: self._commit(pending, parts))
             if pending.commit is None or not pending.commit.done():
                 self._pending = pending
                 return
             pending.commit.result()
-        self.kept, self.saved_step = pending.kept, pending.bookmark.step
+        self.kept, self.saved_step = pending.kept, pending.trainer_state.step
         for reporter in self._reporters:
             reporter.saved(self.locations())
-        step, history = pending.bookmark.step, History(pending.bookmark.history)
+        step, history = pending.trainer_state.step, History(pending.trainer_state.history)
         path, best = str(self._store.locate(pending.name)), pending.kept.best == pending.name
-        self._books.emit(
+        self._state.emit(
             events.CheckpointSaved(step=step, path=path, best=best, metrics=history.validated_at(step))
         )
 
-    def settle(self, idle: Callable[[], None]) -> None:
+    def wait(self, idle: Callable[[], None]) -> None:
         idle = reminding(
             idle, "a checkpoint to be written", f"If that is unexpected, check {self._store.folder}."
         )
@@ -132,9 +146,9 @@ class Checkpointer:
             idle()
             self.poll()
 
-    def salvage(self, patience: float) -> bool:
-        """After a failure: finish the save if all its parts get written in time. False if none was finished."""
-        deadline, earlier = time.monotonic() + patience, self.kept
+    def finish_or_discard(self, timeout: float) -> bool:
+        """After a failure, finish the save if all its parts are written in time. Returns whether one was finished."""
+        deadline, earlier = time.monotonic() + timeout, self.kept
 
         def give_up_when_late() -> None:
             if self._pending and self._pending.commit is None and time.monotonic() >= deadline:
@@ -142,7 +156,7 @@ class Checkpointer:
                 self._store.discard(name)
 
         with suppress(WorkersLostError):
-            self.settle(give_up_when_late)
+            self.wait(give_up_when_late)
         return self.kept != earlier
 
     @contextmanager
@@ -154,17 +168,20 @@ class Checkpointer:
             self._store.discard(name)
             raise
 
-    def _commit(self, pending: _Pending, receipts: list[PartRecord]) -> None:
-        self._store.check_claim()
-        folder, bookmark = self._store.locate(pending.name), pending.bookmark
-        checkpoint_format.commit(folder, receipts, pending.record, bookmark.state, bookmark.history)
-        self._store.settle(pending.kept.names)
+    def _commit(self, pending: _Pending, parts: list[PartRecord]) -> None:
+        self._store.attempts.check_claim()
+        folder, trainer_state = self._store.locate(pending.name), pending.trainer_state
+        checkpoint_format.commit(folder, parts, pending.record, trainer_state.state, trainer_state.history)
+        self._store.after_commit(pending.kept.names)
 
     def _check_claim(self) -> None:
-        """Between commits too, so that a superseded driver gives its workers up soon."""
+        """Check between commits too, so that a superseded driver soon gives its workers up."""
         if self._claim_check and self._claim_check.done():
             error, self._claim_check = self._claim_check.exception(), None
             if isinstance(error, SupersededError):
                 raise error
         if self._claim_check is None and time.monotonic() - self._claim_checked > _CLAIM_CHECK_SECONDS:
-            self._claim_check, self._claim_checked = in_background(self._store.check_claim), time.monotonic()
+            self._claim_check, self._claim_checked = (
+                in_background(self._store.attempts.check_claim),
+                time.monotonic(),
+            )

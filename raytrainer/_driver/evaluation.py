@@ -16,7 +16,7 @@ def score(worker_group: WorkerGroup, view: View, max_restarts: int) -> dict[str,
     failures = 0
     while True:
         try:
-            worker_group.await_workers(worker_group.least, lambda: None)
+            worker_group.await_workers(worker_group.min_size, lambda: None)
             worker_group.form(None, view)
             scores = worker_group.each(Worker.validate, "", view)[0]
             return {k: v for key, score in scores.items() for k, v in flatten(key, score).items()}

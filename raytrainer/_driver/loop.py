@@ -1,4 +1,4 @@
-"""The epoch loop. It hands out runs of steps, so it is never on a step's critical path."""
+"""The epoch loop. It hands out ranges of steps, so the workers never wait for it within a range."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -10,18 +10,21 @@ from raytrainer._core.errors import Error, NonFiniteUpdateError, NoUpdatesError,
 from raytrainer._core.reminder import awaiting_data
 from raytrainer._data.feed import Feed, View
 from raytrainer._data.steps import total_steps
-from raytrainer._driver.context import Session
+from raytrainer._driver.context import RunContext
 from raytrainer._driver.perf import PerfMeter
 from raytrainer._driver.regrouper import Regrouper
 from raytrainer._driver.repeat_check import RepeatCheck
 from raytrainer._driver.reporter import RunInfo, StepStatus
+from raytrainer._driver.restorer import Restorer
+from raytrainer._driver.score_tables import write_tables
 from raytrainer._driver.signals import StopNow
 from raytrainer._driver.trainer_state import Progress
 from raytrainer._driver.triggers import Trigger
 from raytrainer._driver.validation import Validator
 from raytrainer._driver.worker_group import WorkerGroup
+from raytrainer._worker.messages import ProgressReport, StepRange
 from raytrainer._worker.model_columns import warn_of_no_signature
-from raytrainer._worker.worker import ProgressReport, StepRange, Worker
+from raytrainer._worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -35,16 +38,22 @@ class _StopWaiting(Exception):
 
 class Driver:
     def __init__(
-        self, session: Session, worker_group: WorkerGroup, train: Feed, valid: Mapping[str, View]
+        self,
+        context: RunContext,
+        restorer: Restorer,
+        worker_group: WorkerGroup,
+        train: Feed,
+        valid: Mapping[str, View],
     ) -> None:
-        run = session.run
-        self._session, self._books, self._saver = session, session.books, session.saver
+        run = context.run
+        self._context, self._state, self._checkpointer = context, context.state, context.checkpointer
         self._worker_group, self._feed = worker_group, train
-        self._total_steps = total_steps(train.rows, session.plan)
-        self._head = train.head(worker_group.watch)
-        self._regrouper = Regrouper(session, worker_group, self._total_steps, self._head)
-        self._witness = RepeatCheck(train, bool({"data", "data.train"} & set(run.allow_changes)))
-        self._validator = Validator(session, worker_group, valid)
+        self._total_steps = total_steps(train.rows, context.plan)
+        self._regrouper = Regrouper(
+            context, restorer, worker_group, self._total_steps, train.head(worker_group.watch)
+        )
+        self._repeat_check = RepeatCheck(train, context.resume_policy.accepts_other_rows)
+        self._validator = Validator(context, worker_group, valid)
         self._log_every = Trigger(run.log_every)
         self._validate_every = Trigger(run.validate_every) if valid else Trigger()
         self._save_every = (
@@ -52,24 +61,24 @@ class Driver:
         )
         self._speed = PerfMeter()
         self._started = False
-        self._spans = 0
+        self._ranges = 0
         self._undone: dict[tuple[int, int], str] = {}
         self._profile_from: int | None = None
 
     @property
     def _progress(self) -> Progress:
-        return self._books.progress
+        return self._state.progress
 
     def run(self) -> str:
         """Train to the end, and return why it ended. A signal saves, then raises `StopNow`."""
         try:
             self._train()
-            if self._session.run.log_model:
+            if self._context.run.log_model:
                 self._report_model_columns()
         except BaseException as error:
-            with suppress(Error):  # the first cause is the one to show
+            with suppress(Error):  # The first error is the one to show.
                 if isinstance(error, Error):
-                    self._saver.salvage(patience=self._session.cluster.hang_timeout)
+                    self._checkpointer.finish_or_discard(timeout=self._context.cluster.hang_timeout)
             if isinstance(error, TaskError):
                 error.args = (f"{error}{self._how_to_go_on(error)}",)
             with suppress(Error):
@@ -87,7 +96,7 @@ class Driver:
                     self._regroup()
                 elif self._is_finished():
                     return self._conclude()
-                elif self._session.signals.received:
+                elif self._context.signals.received:
                     self._save_and_stop()
                 else:
                     self._advance()
@@ -98,7 +107,7 @@ class Driver:
                 self._undo(*error.args)
 
     def _undo(self, index: int, call: int, weight: str) -> None:
-        """Each time costs a replay, so a run whose every update fails ends early."""
+        """Roll back, and have the replay skip this update. Each replay is costly, so a few in a row end the run."""
         self._undone[index, call] = weight
         if {step for step, _ in self._undone} >= set(range(index + 1 - _MOST_UNDONE_IN_A_ROW, index + 1)):
             raise NoUpdatesError(
@@ -109,11 +118,11 @@ class Driver:
 
     def _how_to_go_on(self, error: TaskError) -> str:
         if not isinstance(error, NoUpdatesError):
-            return resume_remedy(str(error)) if self._saver.kept.latest else ""
-        if not (name := self._saver.kept.last_before(self._books.skipping_since)):
+            return resume_remedy(str(error)) if self._checkpointer.kept.latest else ""
+        if not (name := self._checkpointer.kept.last_before(self._state.skipping_since)):
             return ""
         return (
-            f" The last checkpoint from before the skipping is {self._session.store.locate(name)}. To go on from "
+            f" The last checkpoint from before the skipping is {self._context.store.locate(name)}. To go on from "
             "it with other settings, pass it as Run.resume_from under a new Run.name."
         )
 
@@ -124,19 +133,19 @@ class Driver:
         if ends_epoch or self._progress.step > step:
             with self._saving_if_a_callback_fails():
                 self._at_boundary(ends_epoch)
-        if not self._is_finished() and not self._session.signals.received:
-            self._regrouper.tend()
+        if not self._is_finished() and not self._context.signals.received:
+            self._regrouper.between_steps()
 
     def _at_boundary(self, ends_epoch: bool) -> None:
         if ends_epoch:
             self._summarize(ends_epoch=True)
-            self._books.turn_epoch()
+            self._state.advance_epoch()
         step, epoch = self._progress.step, self._progress.epochs if ends_epoch else None
         if self._validate_every.is_due(step, epoch):
             self._validator.validate(scheduled=True)
             self._validate_every.reset()
         if ends_epoch:
-            self._books.close_epoch(complete=True)
+            self._state.close_epoch(complete=True)
         if not self._is_finished() and (self._validator.unsaved_best or self._save_every.is_due(step, epoch)):
             self._save()
 
@@ -145,36 +154,36 @@ class Driver:
             self._summarize(ends_epoch=False)
             with self._saving_if_a_callback_fails():
                 self._validator.validate(scheduled=False)
-            self._books.record(self._speed.read(len(self._worker_group.ranks), final=True))
-            self._books.close_epoch(complete=False)
-        if not self._progress.concluded or self._saver.saved_step is None:
+            self._state.record(self._speed.read(len(self._worker_group.ranks), final=True))
+            self._state.close_epoch(complete=False)
+        if not self._progress.concluded or self._checkpointer.saved_step is None:
             self._progress.concluded = True
             self._save()
         try:
-            self._saver.settle(self._worker_group.watch)
-        except WorkersLostError:  # if their parts are written, nothing is left to regroup for
-            if not self._saver.salvage(patience=0):
+            self._checkpointer.wait(self._worker_group.watch)
+        except WorkersLostError:  # If their parts are written, the workers are no longer needed.
+            if not self._checkpointer.finish_or_discard(timeout=0):
                 raise
 
     def _report_model_columns(self) -> None:
         try:
-            columns = self._worker_group.each(Worker.model_columns, self._head)[0]
-        except Exception as error:  # the run is complete and saved, so nothing here may fail it
+            columns = self._worker_group.each(Worker.model_columns)[0]
+        except Exception as error:  # The run is complete and saved, so nothing here may fail it.
             warn_of_no_signature(error)
             return
         assert columns, "rank 0 answers"
-        for reporter in self._session.reporters:
+        for reporter in self._context.reporters:
             reporter.sampled(columns)
 
     def _save_and_stop(self) -> None:
-        self._saver.settle(self._worker_group.watch)
-        if self._progress.step != (self._saver.saved_step or 0):
+        self._checkpointer.wait(self._worker_group.watch)
+        if self._progress.step != (self._checkpointer.saved_step or 0):
             self._save()
-            self._saver.settle(self._worker_group.watch)
+            self._checkpointer.wait(self._worker_group.watch)
         raise StopNow
 
     def _is_finished(self) -> bool:
-        plan, progress = self._session.plan, self._progress
+        plan, progress = self._context.plan, self._progress
         limits = [(progress.step, plan.steps), (progress.epochs, plan.epochs)]
         return progress.stop_reason is not None or any(limit and done >= limit for done, limit in limits)
 
@@ -182,13 +191,13 @@ class Driver:
         """Train up to the next boundary. Returns whether the epoch's rows are used up."""
         progress = self._progress
         view = self._feed.view(progress.epochs, progress.position, awaiting_data(self._while_no_data))
-        self._witness.check(progress, awaiting_data(self._while_no_data))
-        self._books.open_epoch()
+        self._repeat_check.check(progress, awaiting_data(self._while_no_data))
+        self._state.open_epoch()
         if progress.position < view.stop and progress.stop_reason is None:
-            self._spans += 1
+            self._ranges += 1
             profiled = self._profile_from is not None and progress.step >= self._profile_from
-            span = StepRange(
-                self._spans,
+            steps = StepRange(
+                self._ranges,
                 view,
                 progress.step,
                 progress.position,
@@ -197,16 +206,16 @@ class Driver:
                 progress.epochs,
                 self._undone,
             )
-            if profile := self._worker_group.train(span, self._on_progress):
+            if profile := self._worker_group.train(steps, self._on_progress):
                 self._profile_from = None
-                (trace := self._session.store.folder / "profile" / "trace.json").write(profile.trace)
-                for reporter in self._session.reporters:
-                    reporter.profiled(profile, progress.step - span.step, trace)
-            self._witness.note(progress, awaiting_data(self._worker_group.watch))
+                (trace := self._context.store.folder / "profile" / "trace.json").write(profile.trace)
+                for reporter in self._context.reporters:
+                    reporter.profiled(profile, progress.step - steps.step, trace)
+            self._repeat_check.note(progress, awaiting_data(self._worker_group.watch))
         return view.ends_epoch and progress.position >= view.stop
 
     def _steps_to_boundary(self) -> int | None:
-        step, last = self._progress.step, self._session.plan.steps
+        step, last = self._progress.step, self._context.plan.steps
         limits = [
             self._validate_every.steps_until_due(step),
             self._save_every.steps_until_due(step),
@@ -217,22 +226,22 @@ class Driver:
         return min(filter(None, limits), default=None)
 
     def _on_progress(self, progress_report: ProgressReport) -> bool:
-        """Book the steps that have ended. Returns whether the workers should halt."""
+        """Record the steps that have ended. Returns whether the workers should halt."""
         progress, workers = self._progress, len(self._worker_group.ranks)
         self._speed.peak_memory = progress_report.peak_memory
         for report in progress_report.reports:
-            values = self._books.count_step(report)
+            values = self._state.count_step(report)
             self._speed.count(progress.step, report)
             self._regrouper.note_step(sum(report.seconds.values()))
             if self._log_every.is_due(progress.step):
                 self._log_steps()
             loss = next((value for key, value in values.items() if key.endswith("/loss")), None)
             status = StepStatus(progress.step, progress.epoch, loss, report.rows, workers)
-            for reporter in self._session.reporters:
+            for reporter in self._context.reporters:
                 reporter.advanced(status)
-        self._saver.poll()
+        self._checkpointer.poll()
         return (
-            self._session.signals.received is not None
+            self._context.signals.received is not None
             or progress.stop_reason is not None
             or self._validate_every.time_is_up()
             or self._save_every.time_is_up()
@@ -240,18 +249,18 @@ class Driver:
         )
 
     def _log_steps(self) -> None:
-        self._books.log_steps()
-        self._books.record(self._speed.read(len(self._worker_group.ranks)))
+        self._state.log_steps()
+        self._state.record(self._speed.read(len(self._worker_group.ranks)))
         self._log_every.reset()
 
     def _summarize(self, *, ends_epoch: bool) -> None:
         if self._progress.summarized_step != self._progress.step:
             self._log_steps()
             scores = self._worker_group.each(Worker.train_metrics, ends_epoch)[0]
-            self._books.log_epoch(self._session.log_scores("train/", scores))
+            self._state.log_epoch(write_tables(self._context, "train/", scores))
 
     def _save(self) -> None:
-        self._saver.save(self._worker_group, self._session.record(), best=self._validator.unsaved_best)
+        self._checkpointer.save(self._worker_group, best=self._validator.unsaved_best)
         self._validator.unsaved_best = False
         self._save_every.reset()
 
@@ -261,7 +270,7 @@ class Driver:
         try:
             yield
         except Error:
-            if self._books.callbacks.has_failed:
+            if self._state.callbacks.has_failed:
                 with suppress(Error, WorkersLostError):
                     self._save()
             raise
@@ -272,44 +281,46 @@ class Driver:
             self._begin()
 
     def _begin(self) -> None:
-        session, step, workers = self._session, self._progress.step, len(self._worker_group.ranks)
+        context, step, workers = self._context, self._progress.step, len(self._worker_group.ranks)
         self._validator.check(self._regrouper.plateau_modes)
-        self._started = session.signals.patient = True
+        self._started = context.signals.patient = True
         self._speed = PerfMeter()
-        self._profile_from = step + _STEPS_BEFORE_PROFILE if session.run.profile else None
+        self._profile_from = step + _STEPS_BEFORE_PROFILE if context.run.profile else None
         for trigger in (self._log_every, self._validate_every, self._save_every):
             trigger.reset()
-        opening = RunInfo(
-            session.identity,
-            session.facts,
+        info = RunInfo(
+            context.record.identity,
+            context.record.fingerprint,
             step,
             self._total_steps,
             workers,
             self._worker_group.device,
-            self._books.history.table(),
-            self._saver.locations(),
+            self._state.history.table(),
+            self._checkpointer.locations(),
             finished=(self._progress.stop_reason or "completed") if self._progress.concluded else None,
         )
-        for reporter in session.reporters:
-            reporter.started(opening)
-        self._books.emit(
-            events.RunStarted(step=step, name=session.name, workers=workers, total_steps=self._total_steps)
+        for reporter in context.reporters:
+            reporter.started(info)
+        self._state.emit(
+            events.RunStarted(
+                step=step, name=context.record.name, workers=workers, total_steps=self._total_steps
+            )
         )
 
     def _end(self, reason: str) -> None:
         if self._started:
             try:
-                self._books.close_epoch(complete=False)
+                self._state.close_epoch(complete=False)
             finally:
-                self._books.emit(events.RunEnded(step=self._progress.step, reason=reason))
+                self._state.emit(events.RunEnded(step=self._progress.step, reason=reason))
 
     def _while_no_data(self) -> None:
         self._worker_group.watch()
-        self._saver.poll()
-        if self._session.signals.received or self._regrouper.reason_to_resize():
+        self._checkpointer.poll()
+        if self._context.signals.received or self._regrouper.reason_to_resize():
             raise _StopWaiting
 
     def _while_no_workers(self) -> None:
-        self._saver.poll()
-        if self._session.signals.received:
+        self._checkpointer.poll()
+        if self._context.signals.received:
             raise StopNow

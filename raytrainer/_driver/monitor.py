@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from raytrainer._checkpoint.store import step_of
+from raytrainer._checkpoint.names import step_of
 from raytrainer._core.early_stopping import improves
 from raytrainer._core.settings import Run
 from raytrainer._driver.history import History

@@ -19,7 +19,7 @@ Outcome = Literal["finished", "failed", "interrupted", "aborted", "superseded"]
 class RunInfo:
     identity: str
     """The same for every attempt at one run."""
-    facts: dict[str, Any]
+    fingerprint: dict[str, Any]
     step: int
     total_steps: int | None
     workers: int
@@ -27,7 +27,7 @@ class RunInfo:
     history: pa.Table
     checkpoints: list[Location]
     finished: str | None = None
-    """Why the run had ended before this attempt, which so trains nothing."""
+    """If the run had already ended before this attempt, the reason. Nothing is trained then."""
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,14 @@ class StepStatus:
 
 
 class Reporter:
+    """A tracker overrides the methods that it needs. They run on the driver's thread, so they must be quick."""
+
     run_id: str | None = None
 
     def warm_up(self) -> None:
         """The workers are starting. Slow imports cost least now, and would later hold the first steps up."""
 
-    def started(self, opening: RunInfo) -> None: ...
+    def started(self, info: RunInfo) -> None: ...
 
     def advanced(self, status: StepStatus) -> None: ...
 
@@ -61,7 +63,7 @@ class Reporter:
         """These are now the kept checkpoints."""
 
     def regrouped(self, recoveries: tuple[Recovery, ...]) -> None:
-        """The last one is new."""
+        """The last of these recoveries has just happened."""
 
     def profiled(self, profile: Profile, steps: int, trace: Location) -> None: ...
 

@@ -1,4 +1,4 @@
-"""The driver's share of the training state, which a rollback winds back along with the workers'."""
+"""The driver's share of the training state, which a rollback restores along with the workers'."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,7 @@ Sums = dict[str, tuple[float, float]]
 
 @dataclass
 class Progress:
-    """Counters count finished work: checkpoint 100 goes on with step 101."""
+    """The counters count finished work, so checkpoint 100 goes on with step 101. The names are stored."""
 
     step: int = 0
     epochs: int = 0
@@ -58,11 +58,11 @@ class TrainerState:
         self.progress, self.history = Progress(), History()
         self.callbacks, self._reporters = callbacks, reporters
         self.skipping_since: int | None = None
-        """The first of the steps in a row, up to the last one, that have skipped an update."""
+        """If the last steps all skipped an update, the first of them."""
         self._open_epoch: int | None = None
-        self._said: set[object] = set()
+        self._reported: set[object] = set()
 
-    def mark(self) -> SavedTrainerState:
+    def save(self) -> SavedTrainerState:
         state = {
             "progress": asdict(self.progress),
             "callbacks": self.callbacks.state(),
@@ -70,12 +70,12 @@ class TrainerState:
         }
         return SavedTrainerState(self.progress.step, codec.dumps(state, "driver"), self.history.table())
 
-    def return_to(self, bookmark: SavedTrainerState) -> None:
-        state = codec.loads(bookmark.state)
+    def restore(self, saved: SavedTrainerState) -> None:
+        state = codec.loads(saved.state)
         progress = Progress(**state["progress"])
         if not progress.position or progress.epoch != self._open_epoch:
             self.close_epoch(complete=False)
-        self.progress, self.history = progress, History(bookmark.history)
+        self.progress, self.history = progress, History(saved.history)
         self.skipping_since = state.get("skipping_since")
         self.callbacks.load(state["callbacks"])
 
@@ -103,7 +103,7 @@ class TrainerState:
         progress.step += 1
         progress.position += report.rows
         self.skipping_since = (self.skipping_since or progress.step) if report.skips else None
-        self._pass_on(report)
+        self._report_findings(report)
         own: Sums = {}
         for sums in (own, progress.since_log, progress.since_epoch):
             _add(sums, report.means)
@@ -111,7 +111,7 @@ class TrainerState:
         if report.skips:
             progress.skipped_steps += 1
             gauges["train/skipped_steps"] = progress.skipped_steps
-            if progress.skipped_steps.bit_count() == 1:  # the 1st, 2nd, 4th and so on
+            if progress.skipped_steps.bit_count() == 1:  # Warn of the 1st, 2nd, 4th and so on.
                 log.warning(
                     "Step %d made no update: %s (%d so far).",
                     progress.step,
@@ -135,7 +135,7 @@ class TrainerState:
         self.record(means | dict(metrics))
         self.progress.summarized_step = self.progress.step
 
-    def turn_epoch(self) -> None:
+    def advance_epoch(self) -> None:
         progress = self.progress
         progress.epochs, progress.position, progress.since_epoch = progress.epochs + 1, 0, {}
 
@@ -144,15 +144,18 @@ class TrainerState:
             for reporter in self._reporters:
                 reporter.logged(points)
 
-    def _pass_on(self, report: StepReport) -> None:
-        """What the workers have noticed, each thing once."""
+    def warn_once(self, warning: str) -> None:
+        if warning not in self._reported:
+            self._reported.add(warning)
+            log.warning("%s", warning)
+
+    def _report_findings(self, report: StepReport) -> None:
+        """Tell the user what the workers have noticed, each thing only once."""
         for warning in report.warnings:
-            if warning not in self._said:
-                self._said.add(warning)
-                log.warning("%s", warning)
+            self.warn_once(warning)
         for terms in report.summed:
-            if terms not in self._said:
-                self._said.add(terms)
+            if terms not in self._reported:
+                self._reported.add(terms)
                 for reporter in self._reporters:
                     reporter.summing(terms)
 

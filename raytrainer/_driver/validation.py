@@ -8,7 +8,8 @@ from raytrainer import events
 from raytrainer._core.early_stopping import improves, monitored
 from raytrainer._core.errors import ConfigError
 from raytrainer._data.feed import View
-from raytrainer._driver.context import Session
+from raytrainer._driver.context import RunContext
+from raytrainer._driver.score_tables import write_tables
 from raytrainer._driver.worker_group import WorkerGroup
 from raytrainer._worker.worker import Worker
 
@@ -18,15 +19,15 @@ _MOST_KEYS_SHOWN = 20
 
 
 class Validator:
-    def __init__(self, session: Session, worker_group: WorkerGroup, sets: Mapping[str, View]) -> None:
+    def __init__(self, context: RunContext, worker_group: WorkerGroup, sets: Mapping[str, View]) -> None:
         """`sets` is keyed by the prefix of each set's metrics."""
-        self._session, self._worker_group, self._sets = session, worker_group, sets
+        self._context, self._worker_group, self._sets = context, worker_group, sets
         self._plateau = self._told_of_no_best = False
         self.unsaved_best = False
         """Whether the current step is the best so far, and still to be saved."""
 
     def check(self, plateau_modes: set[str]) -> None:
-        run = self._session.run
+        run = self._context.run
         if plateau_modes and not self._sets:
             raise ConfigError("ReduceLROnPlateau follows validation, and there is none. Pass `valid` to fit.")
         if other := plateau_modes - {run.mode}:
@@ -37,19 +38,19 @@ class Validator:
         self._plateau = bool(plateau_modes)
 
     def validate(self, *, scheduled: bool) -> None:
-        """Plateau schedulers hear only scheduled validations, so a run that grows matches a longer one."""
-        books, run = self._session.books, self._session.run
-        progress, plateau = books.progress, self._plateau and scheduled
+        """Plateau schedulers step only on scheduled validations, so an extended run matches one planned that long."""
+        state, run = self._context.state, self._context.run
+        progress, plateau = state.progress, self._plateau and scheduled
         if not self._sets or progress.validated_step == progress.step:
             return
         scores: dict[str, float] = {}
         for prefix, view in self._sets.items():
-            scores |= self._session.log_scores(
-                prefix, self._worker_group.each(Worker.validate, prefix, view)[0]
+            scores |= write_tables(
+                self._context, prefix, self._worker_group.each(Worker.validate, prefix, view)[0]
             )
         progress.validated_step = progress.step
-        books.record(scores)
-        key = self._session.monitor.key
+        state.record(scores)
+        key = self._context.monitor.key
         if run.monitor or plateau or key in scores:
             value = monitored(key, scores, "Run.monitor")
             if math.isnan(value):
@@ -57,7 +58,7 @@ class Validator:
             if improves(value, progress.best, run.mode):
                 progress.best, self.unsaved_best = value, True
             if plateau:
-                self._worker_group.each(Worker.observe, value)
+                self._worker_group.each(Worker.step_plateau_schedulers, value)
         elif not self._told_of_no_best:
             self._told_of_no_best = True
             log.warning(
@@ -66,4 +67,4 @@ class Validator:
                 key,
                 ", ".join(list(scores)[:_MOST_KEYS_SHOWN]) or "none",
             )
-        books.emit(events.Validated(step=progress.step, epoch=progress.epoch, metrics=scores))
+        state.emit(events.Validated(step=progress.step, epoch=progress.epoch, metrics=scores))

@@ -1,29 +1,37 @@
-"""The workers as the driver sees them, and the crew of one that lives in the calling process."""
+"""The workers as the driver sees them, and a group of one worker in the calling process."""
 
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from raytrainer._checkpoint.format import PartRecord
 from raytrainer._comm.group import Rendezvous
 from raytrainer._core.storage import Location
 from raytrainer._data.feed import View
 from raytrainer._engine.profile import Profile
+from raytrainer._worker.messages import ProgressReport, StepRange
 from raytrainer._worker.snapshots import HeldSnapshot, RankInfo
-from raytrainer._worker.worker import ProgressReport, StepRange, Worker
+from raytrainer._worker.worker import Worker
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
+class PartWrites(NamedTuple):
+    poll: Callable[[], list[PartRecord] | None]
+    """Returns the parts' records once all are written."""
+    in_background: bool
+    """False if the workers lacked the memory for a copy, and wrote their live state."""
+
+
 class WorkerGroup(Protocol):
-    """Any call may raise `WorkersLostError`, after which the crew must `form` again."""
+    """Any call may raise `WorkersLostError`, after which the group must `form` again."""
 
     @property
-    def least(self) -> int:
+    def min_size(self) -> int:
         """The fewest workers that may train."""
 
     @property
-    def most(self) -> int: ...
+    def max_size(self) -> int: ...
 
     @property
     def device(self) -> str: ...
@@ -44,13 +52,11 @@ class WorkerGroup(Protocol):
     def each(self, method: Callable[Concatenate[Worker, P], T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
         """Call a method on every worker of the group."""
 
-    def train(self, span: StepRange, on_progress: Callable[[ProgressReport], bool]) -> Profile | None:
-        """Run the span. Where `on_progress` returns true, all workers stop soon, at one step."""
+    def train(self, steps: StepRange, on_progress: Callable[[ProgressReport], bool]) -> Profile | None:
+        """Take the steps. Once `on_progress` returns true, all workers soon stop after the same step."""
 
-    def begin_save(
-        self, folder: Location, snapshot: HeldSnapshot | None
-    ) -> Callable[[], list[PartRecord] | None]:
-        """Returns a function that gives the receipts once every part is written."""
+    def begin_save(self, folder: Location, snapshot: HeldSnapshot | None) -> PartWrites:
+        """Have every worker start to write its part of a checkpoint."""
 
     def watch(self) -> None:
         """Look after the workers while the driver waits for something else."""
@@ -62,7 +68,7 @@ class WorkerGroup(Protocol):
 class LocalWorkerGroup:
     """Trains on the caller's own thread, where breakpoints work."""
 
-    least = most = 1
+    min_size = max_size = 1
 
     def __init__(self, worker: Worker, device: str) -> None:
         self.device, self.ranks, self._worker = device, [RankInfo("local")], worker
@@ -80,15 +86,12 @@ class LocalWorkerGroup:
         with self._worker.as_task_error():
             return [getattr(self._worker, method.__name__)(*args, **kwargs)]
 
-    def train(self, span: StepRange, on_progress: Callable[[ProgressReport], bool]) -> Profile | None:
-        return self.each(Worker.train, span, lambda: on_progress(self._worker.progress_report()))[0]
+    def train(self, steps: StepRange, on_progress: Callable[[ProgressReport], bool]) -> Profile | None:
+        return self.each(Worker.train, steps, lambda: on_progress(self._worker.progress_report()))[0]
 
-    def begin_save(
-        self, folder: Location, snapshot: HeldSnapshot | None
-    ) -> Callable[[], list[PartRecord] | None]:
-        self.each(Worker.begin_save, folder, snapshot)
-        receipts = self._worker.receipts
-        return lambda: receipts.result() if receipts.done() else None
+    def begin_save(self, folder: Location, snapshot: HeldSnapshot | None) -> PartWrites:
+        (in_background,), written = self.each(Worker.begin_save, folder, snapshot), self._worker.written
+        return PartWrites(lambda: written.result() if written.done() else None, in_background)
 
     def watch(self) -> None:
         pass

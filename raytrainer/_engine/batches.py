@@ -1,10 +1,9 @@
 """From NumPy columns to a batch on the device."""
 
-import copy
 import dataclasses
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from itertools import chain, pairwise
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 
 from raytrainer._core.device import is_gpu
+from raytrainer._core.nested import map_leaves
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def default_collate(columns: dict[str, np.ndarray]) -> dict[str, Any]:
 
 def _collate_column(name: str, column: Any) -> Any:
     if isinstance(column, dict | list):
-        return _with_tensors(column)
+        return map_leaves(_tensor_if_numeric, column)
     if not isinstance(column, np.ndarray):
         return column
     if column.dtype.kind in "OUS":
@@ -48,12 +48,7 @@ def _collate_column(name: str, column: Any) -> Any:
     return _as_tensor(column, dtype)
 
 
-def _with_tensors(value: Any) -> Any:
-    """Arrays inside a row's dicts and lists become tensors of their own types."""
-    if isinstance(value, dict):
-        return {key: _with_tensors(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_with_tensors, value))
+def _tensor_if_numeric(value: Any) -> Any:
     return _as_tensor(value) if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" else value
 
 
@@ -81,6 +76,12 @@ def _warn_of_rounding(name: str, dtype: torch.dtype) -> None:
     )
 
 
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any, *, plain: bool = False) -> Any:
+    return map_leaves(
+        lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, value, plain=plain
+    )
+
+
 def move(batch: Any, device: torch.device) -> Any:
     """Move the tensors of a nested batch without blocking. Containers keep their types."""
     return _start_moving(batch, device)()
@@ -96,7 +97,7 @@ def _start_moving(batch: Any, device: torch.device) -> Callable[[], Any]:
     """Returns the call that takes the batch."""
     if is_gpu(device):
         return _uploader(device).start(batch)
-    return lambda: _map_tensors(batch, lambda tensor: tensor.to(device))
+    return lambda: map_tensors(lambda tensor: tensor.to(device), batch)
 
 
 class _Uploader:
@@ -126,7 +127,7 @@ class _Uploader:
             with self._stream:
                 return uploaded.copy_(pinned[-1], non_blocking=True)
 
-        moved, arrived = _map_tensors(batch, upload), self._stream.record_event()
+        moved, arrived = map_tensors(upload, batch), self._stream.record_event()
         self._under_way.append((arrived, pinned))
 
         def take() -> Any:
@@ -137,25 +138,3 @@ class _Uploader:
 
 
 _uploader = cache(_Uploader)
-
-
-def _map_tensors(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(batch, torch.Tensor):
-        return change(batch)
-    if isinstance(batch, MutableMapping):
-        moved = copy.copy(batch)
-        for key, value in batch.items():
-            moved[key] = _map_tensors(value, change)
-        return moved
-    if isinstance(batch, Mapping):
-        return {key: _map_tensors(value, change) for key, value in batch.items()}
-    if isinstance(batch, tuple) and hasattr(batch, "_make"):
-        return batch._make(_map_tensors(item, change) for item in batch)
-    if isinstance(batch, list | tuple):
-        return type(batch)(_map_tensors(item, change) for item in batch)
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        twin = copy.copy(batch)
-        for field in dataclasses.fields(batch):
-            object.__setattr__(twin, field.name, _map_tensors(getattr(batch, field.name), change))
-        return twin
-    return batch

@@ -38,15 +38,15 @@ class Buffers:
     """A forward pass may write to a buffer, assign it anew, resize it, or fill one that is None."""
 
     def __init__(self, task: nn.Module) -> None:
-        self._slots = persistent_buffers(task)
-        self._built = {name: _layout(self._current(name)) for name in self._slots}
+        self._locations = persistent_buffers(task)
+        self._built = {name: _layout(self._current(name)) for name in self._locations}
         self._tensors: dict[str, torch.Tensor | None] = {}
         self._before: dict[str, torch.Tensor | None] = {}
         self._kept: dict[str, torch.Tensor | None] = {}
         self._sparse_versions: dict[str, int] = {}
 
     def begin_step(self) -> None:
-        self._tensors = {name: self._current(name) for name in self._slots}
+        self._tensors = {name: self._current(name) for name in self._locations}
         self._sparse_versions = {
             name: version_of(tensor)
             for name, tensor in self._tensors.items()
@@ -89,7 +89,7 @@ class Buffers:
             if group.rank == source:
                 self._write(name, self._kept[name])
             elif (wanted := layout and Layout(*layout)) != _layout(self._current(name)):
-                setattr(*self._slots[name], _allocate(wanted, device) if wanted else None)
+                setattr(*self._locations[name], _allocate(wanted, device) if wanted else None)
         broadcast(group, [each for name in changed if (each := self._current(name)) is not None], source)
 
     def resized(self) -> list[str]:
@@ -97,10 +97,10 @@ class Buffers:
         return [name for name, built in self._built.items() if _layout(self._current(name)) != built]
 
     def _current(self, name: str) -> torch.Tensor | None:
-        return getattr(*self._slots[name])
+        return getattr(*self._locations[name])
 
     def _copy(self) -> dict[str, torch.Tensor | None]:
-        tensors = {name: self._current(name) for name in self._slots if name not in self._sparse_versions}
+        tensors = {name: self._current(name) for name in self._locations if name not in self._sparse_versions}
         for name, tensor in tensors.items():
             if tensor is not None and not is_dense(tensor):
                 raise _sparse_buffer_error(name)
@@ -114,7 +114,7 @@ class Buffers:
         else:
             tensor = None if value is None else value.clone()
         if self._current(name) is not tensor:
-            setattr(*self._slots[name], tensor)
+            setattr(*self._locations[name], tensor)
 
     def _kept_floats(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """Each one before and after, unless it is a large table or has just been resized."""

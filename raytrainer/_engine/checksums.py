@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
+import xxhash
 
 from raytrainer._comm.group import Group
+from raytrainer._core import codec
 from raytrainer._engine.introspection import is_dense
 from raytrainer._engine.losses import to_floats
 
@@ -14,7 +16,7 @@ Key = TypeVar("Key")
 
 
 def checksums(tensors: Mapping[str, torch.Tensor], group: Group) -> dict[str, float]:
-    """Of those that are dense. The device may still be waiting for the group's messages."""
+    """A checksum of each dense tensor. It waits for the device, which may be waiting for the group."""
     sums = {
         name: _checksum(tensor) for name, tensor in tensors.items() if is_dense(tensor) and tensor.numel()
     }
@@ -22,15 +24,20 @@ def checksums(tensors: Mapping[str, torch.Tensor], group: Group) -> dict[str, fl
         return dict(zip(sums, to_floats(list(sums.values())), strict=True))
 
 
+def digest_of(value: Any, where: str) -> str:
+    """A hash of any value that a checkpoint can hold. `where` names it in errors."""
+    return xxhash.xxh3_64_hexdigest(codec.dumps(value, where))
+
+
 def differing(digests: Mapping[str, float | str], group: Group) -> list[str]:
-    """The names whose digest is not the same on all workers, who call this together."""
+    """The names whose digests differ between the workers. All workers call this together."""
     first, *others = shares = group.share(digests)
     names = dict.fromkeys(name for share in shares for name in share)
     return [name for name in names if any(other.get(name) != first.get(name) for other in others)]
 
 
 def not_finite(tensors: Mapping[Key, torch.Tensor], group: Group) -> list[Key]:
-    """A sum needs no memory, and is finite only if all values are. It may overflow, so it only picks suspects."""
+    """The keys of the tensors that hold a NaN or an infinity. Only those whose sum isn't finite are searched."""
     floats = {
         name: tensor.detach()
         for name, tensor in tensors.items()

@@ -18,50 +18,52 @@ _FOLLOWS_VALIDATION = "follows_validation"
 _PROBED_STEPS = sorted({0, *(int(1.03**power) for power in range(550))})
 
 
-def describe(task: nn.Module, slots: Mapping[str, NamedOptimizer]) -> dict[str, Any]:
+def describe(task: nn.Module, optimizers: Mapping[str, NamedOptimizer]) -> dict[str, Any]:
     """JSON values by name. Dicts hold settings, to which another torch version may add."""
-    facts: dict[str, Any] = {}
+    description: dict[str, Any] = {}
     for name, value in weights_of(task, keep_vars=True).items():
         if isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
             frozen = " frozen" if isinstance(value, nn.Parameter) and not value.requires_grad else ""
-            facts[f"model.{name}"] = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{frozen}"
+            description[f"model.{name}"] = (
+                f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{frozen}"
+            )
     for name, module in task.named_modules():
         if type(module).__module__.startswith("torch.nn.") and not any(module.children()):
             constants = {key: getattr(module, key, None) for key in getattr(module, "__constants__", ())}
-            facts[f"model.{plain_name(name)}"] = {
+            description[f"model.{plain_name(name)}"] = {
                 "class": type(module).__name__,
                 **_plain_settings(constants),
             }
     names = {id(parameter): name for name, parameter in parameters_of(task).items()}
-    for slot in slots.values():
-        facts |= _describe_slot(slot, names)
-    return facts
+    for named in optimizers.values():
+        description |= _describe_optimizer(named, names)
+    return description
 
 
-def _describe_slot(slot: NamedOptimizer, names: Mapping[int, str]) -> dict[str, Any]:
-    key = f"optimizer.{slot.name}"
-    facts: dict[str, Any] = {f"{key}.class": type(slot.optimizer).__name__}
-    for index, group in enumerate(slot.optimizer.param_groups):
+def _describe_optimizer(named: NamedOptimizer, names: Mapping[int, str]) -> dict[str, Any]:
+    key = f"optimizer.{named.name}"
+    description: dict[str, Any] = {f"{key}.class": type(named.optimizer).__name__}
+    for index, group in enumerate(named.optimizer.param_groups):
         members = sorted(names.get(id(parameter), "?") for parameter in group["params"])
         settings = {
             k: v for k, v in group.items() if k not in ("params", "param_names", *IMPLEMENTATION_CHOICES)
         }
-        facts[f"{key}.group{index}"] = {
+        description[f"{key}.group{index}"] = {
             **_plain_settings(settings),
             "tensors": f"{len(members)} with names {_digest(members)}",
         }
-    for index, scheduler in enumerate(chained(slot.scheduler)):
-        facts[f"{key}.scheduler{index or ''}"] = _describe_scheduler(scheduler)
-    if slot.follows_validation:
-        facts[f"{key}.scheduler"][_FOLLOWS_VALIDATION] = slot.scheduler.mode
-    elif slot.scheduler is not None and slot.interval != "step":
-        facts[f"{key}.scheduler_interval"] = slot.interval
-    return facts
+    for index, scheduler in enumerate(chained(named.scheduler)):
+        description[f"{key}.scheduler{index or ''}"] = _describe_scheduler(scheduler)
+    if named.follows_validation:
+        description[f"{key}.scheduler"][_FOLLOWS_VALIDATION] = named.scheduler.mode
+    elif named.scheduler is not None and named.interval != "step":
+        description[f"{key}.scheduler_interval"] = named.interval
+    return description
 
 
 def plateau_modes(description: Mapping[str, Any]) -> set[str]:
     """The modes of the schedulers that follow validation."""
-    settings = [fact for fact in description.values() if isinstance(fact, dict)]
+    settings = [entry for entry in description.values() if isinstance(entry, dict)]
     return {each[_FOLLOWS_VALIDATION] for each in settings if _FOLLOWS_VALIDATION in each}
 
 

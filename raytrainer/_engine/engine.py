@@ -1,6 +1,6 @@
-"""A replica that trains, for as long as its group lasts."""
+"""Everything that one worker trains with. It lasts as long as its group, and the task outlives it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
@@ -8,7 +8,6 @@ from torch.optim.lr_scheduler import LRScheduler
 from raytrainer._comm.buckets import broadcast
 from raytrainer._comm.group import Group
 from raytrainer._core.settings import Plan
-from raytrainer._engine.batches import StepRows
 from raytrainer._engine.buffers import Buffers
 from raytrainer._engine.checksums import not_finite
 from raytrainer._engine.description import describe
@@ -17,88 +16,82 @@ from raytrainer._engine.loss_scaler import LossScaler
 from raytrainer._engine.metrics.metric_set import MetricSet
 from raytrainer._engine.metrics.results import Scores
 from raytrainer._engine.names import parameters_of
-from raytrainer._engine.optim.named import read_optimizers
+from raytrainer._engine.optim.named import NamedOptimizer
 from raytrainer._engine.optim.schedulers import ScheduleCheck
 from raytrainer._engine.replica import Columns, Replica
 from raytrainer._engine.side_effects import SideEffects
-from raytrainer._engine.step import Step, StepReport, StepSpec
 from raytrainer._engine.stopwatch import Stopwatch
-from raytrainer._engine.strategies.replicated.owned_optimizers import OwnedOptimizers
+from raytrainer._engine.strategies.choose import choose_strategy
 from raytrainer._engine.task import Task
 
 
 class Engine(Replica):
-    """All workers call `share_initial_weights`, `train_step` and `validate` together."""
+    """A replica with optimizers. `step.py` trains it, and `state.py` saves and restores it."""
 
     def __init__(
         self,
         task: Task,
+        optimizers: dict[str, NamedOptimizer],
         plan: Plan,
         device: torch.device,
         group: Group,
         *,
-        sharded: bool,
+        optimize: str,
         total_steps: int | None,
-        sample: Callable[[], Columns],
         stopwatch: Stopwatch,
     ) -> None:
         super().__init__(task, plan, device, group, stopwatch)
-        self.sharded = sharded
-        self._materialize_lazy_modules(sample)
-        self._parameters = list(task.parameters())
+        self.optimizers = optimizers
+        self.description = describe(
+            task, optimizers
+        )  # This comes first, since a strategy changes the groups.
+        self.strategy = choose_strategy(optimize, task, optimizers, group, bitwise=plan.bitwise)
         self.buffers = Buffers(task)
-        self.reseed("configure")
-        slots = read_optimizers(task.configure_optimizers(total_steps), sharded)
-        self.description = describe(task, slots)
-        # Fused kernels round differently at the end of a slice, so bitwise runs own whole tensors.
-        self.optimizers = OwnedOptimizers(task, slots, group, sharded=sharded, may_slice=not plan.bitwise)
         self.loss_scaler = LossScaler(plan.precision == "fp16", plan.on_nonfinite == "skip")
         self.train_metrics = MetricSet(self.metric_templates, device, group)
         self.side_effects = SideEffects(task, group)
+        self._parameters = list(task.parameters())
         self._schedule_checks = [
-            ScheduleCheck(slot.scheduler, plan.epochs, total_steps)
-            for slot in slots.values()
-            if isinstance(slot.scheduler, LRScheduler)
-            and slot.interval == "step"
-            and not slot.follows_validation
+            ScheduleCheck(named.scheduler, plan.epochs, total_steps)
+            for named in optimizers.values()
+            if isinstance(named.scheduler, LRScheduler)
+            and named.interval == "step"
+            and not named.follows_validation
         ]
         self._never_finite: set[str] | None = None
         task.train()
-        self.optimizers.start_training(slots.values())
 
     def share_initial_weights(self) -> None:
-        """A constructor may draw on randomness that no seed reaches."""
+        """Give all workers rank 0's weights, since a constructor may use randomness that isn't seeded."""
         broadcast(self.group, list(filter(is_dense, [*self._parameters, *self.task.buffers()])), source=0)
 
-    def train_step(self, spec: StepSpec, rows: StepRows, wants_halt: Callable[[], bool]) -> StepReport:
-        if self._never_finite is None:  # a mask may be a parameter that holds infinities
+    def begin_step(self, epoch: int) -> None:
+        if self._never_finite is None:  # A mask may be a parameter that holds infinities on purpose.
             self._never_finite = set(not_finite(parameters_of(self.task), self.group))
-        for slot in self.optimizers.slots.values():
-            slot.advance_to(epochs=spec.epoch)
-        report = StepReport(sum(rows.sizes))
-        step = Step(self, spec, rows, report, wants_halt)
-        self.reseed("step", spec.index, 0)
+        for named in self.optimizers.values():
+            named.advance_to(epochs=epoch)
         self.side_effects.begin_step()
-        self.side_effects.enter_run_step()
-        self.task.run_step(step)
-        self.side_effects.leave_run_step()
-        report.warnings += self._warnings(spec)
-        if report.halt is None:
-            report.halt = any(self.group.share(wants_halt()))
-        self.stopwatch.lap("update")
-        report.seconds = self.stopwatch.read()
-        return report
+
+    def warnings(self, step: int, epoch: int) -> list[str]:
+        """What looked like a mistake in the step that has just ended."""
+        checks = self._schedule_checks if self.side_effects.checks_fully else []
+        return [*self.side_effects.warnings, *filter(None, [check.warning(step, epoch) for check in checks])]
 
     def validate(self, micro_batches: Iterable[tuple[int, int, Columns]]) -> Scores:
-        with self.optimizers.evaluating():
+        with self.strategy.evaluating():
             return super().validate(micro_batches)
 
-    def spoiled_weights(self) -> list[str]:
-        """The parameters that training has left not finite, as far as this worker owns them."""
+    def step_plateau_schedulers(self, monitored: float) -> None:
+        for named in self.optimizers.values():
+            if named.follows_validation:
+                named.scheduler.step(monitored)
+
+    def nonfinite_weights(self) -> list[str]:
+        """Among the parameters that this worker owns, those in which training has put a NaN or an infinity."""
         if self._never_finite is None:
             return []
-        shards = [shard for shard in self.optimizers.owned if shard.name not in self._never_finite]
-        weights = {shard: shard.of(self.optimizers.parameter(shard.name).detach()) for shard in shards}
+        owned = self.strategy.owned_weights()
+        weights = {shard: weight for shard, weight in owned.items() if shard.name not in self._never_finite}
         return [shard.name for shard in not_finite(weights, self.group)]
 
     def has_gradients(self) -> bool:
@@ -107,19 +100,3 @@ class Engine(Replica):
     def clear_gradients(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
-
-    def _warnings(self, spec: StepSpec) -> list[str]:
-        if not self.side_effects.thorough:
-            return self.side_effects.warnings
-        of_schedules = filter(
-            None, [check.warning(spec.index, spec.epoch) for check in self._schedule_checks]
-        )
-        return [*self.side_effects.warnings, *self.optimizers.warnings(), *of_schedules]
-
-    @torch.no_grad()
-    def _materialize_lazy_modules(self, sample: Callable[[], Columns]) -> None:
-        task = self.task
-        if any(map(torch.nn.parameter.is_lazy, [*task.parameters(), *task.buffers()])):
-            self.reseed("materialize")
-            task.eval()  # so that BatchNorm learns nothing from the sample
-            task.validation_step(self.to_device(task.collate(sample())))

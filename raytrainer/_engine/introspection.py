@@ -36,6 +36,12 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def hooks_on(tensor: torch.Tensor) -> list[Any]:
+    """The gradient hooks that are registered on a tensor."""
+    registries = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [hook for registry in registries for hook in (registry or {}).values()]
+
+
 def is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided
 

@@ -16,11 +16,11 @@ _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rand
 
 
 def find_likely_mistakes(
-    task: nn.Module, metrics: Mapping[str, Any], slots: Mapping[str, NamedOptimizer]
+    task: nn.Module, metrics: Mapping[str, Any], optimizers: Mapping[str, NamedOptimizer]
 ) -> list[str]:
     warnings, registered = [], set(task.modules())
     configured = {module for metric in metrics.values() for module in metric.modules()}
-    returned = [each for slot in slots.values() for each in chained(slot.scheduler)]
+    returned = [each for named in optimizers.values() for each in chained(named.scheduler)]
     for path, module in task.named_modules():
         if hasattr(type(module), "metric_state") and module not in configured:
             warnings.append(

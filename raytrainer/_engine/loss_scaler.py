@@ -31,20 +31,22 @@ class LossScaler:
     def loss_scale(self) -> float:
         return self.state.loss_scale if self._fp16 else 1.0
 
-    def objection(self, step: int, loss: float | None, grad_norm: float, spoiled: str | None) -> str | None:
+    def reason_to_skip(
+        self, step: int, loss: float | None, grad_norm: float, nonfinite: str | None
+    ) -> str | None:
         """Why the update must be skipped, if it must. Raises where the run has to end.
 
-        `spoiled` names a buffer or weight that the step would leave not finite.
+        `nonfinite` names a buffer or weight that the step would leave not finite.
         """
         state = self.state
         if loss is None:
             return self._skip("all its rows have a loss weight of 0")
         if math.isfinite(loss) and math.isfinite(grad_norm):
-            if spoiled and self._skip_nonfinite:
-                return self._skip(f"{spoiled} would no longer be finite")
-            if spoiled:
+            if nonfinite and self._skip_nonfinite:
+                return self._skip(f"{nonfinite} would no longer be finite")
+            if nonfinite:
                 raise TaskError(
-                    f"Step {step} would leave {spoiled} not finite, so it was not applied. {REMEDY}"
+                    f"Step {step} would leave {nonfinite} not finite, so it was not applied. {REMEDY}"
                 )
             state.skips, state.good_updates = 0, state.good_updates + 1
             if self._fp16 and state.good_updates % _UPDATES_BEFORE_DOUBLING == 0:

@@ -14,7 +14,7 @@ from raytrainer._core.errors import TaskError
 from raytrainer._core.numerics import require_deterministic_kernels
 from raytrainer._core.settings import Plan
 from raytrainer._engine import losses
-from raytrainer._engine.batches import move
+from raytrainer._engine.batches import map_tensors, move
 from raytrainer._engine.buffers import EvalBuffers, materialize_views
 from raytrainer._engine.losses import Output, Weights
 from raytrainer._engine.metrics.metric_set import MetricSet, check_metrics
@@ -41,8 +41,19 @@ def build_task(make_task: Callable[[], Task], plan: Plan, device: torch.device) 
     return task
 
 
+@torch.no_grad()
+def materialize_lazy_modules(
+    task: Task, plan: Plan, device: torch.device, sample: Callable[[], Columns]
+) -> None:
+    """Run one forward pass if any module learns its shapes from its first input."""
+    if any(map(torch.nn.parameter.is_lazy, [*task.parameters(), *task.buffers()])):
+        reseed(device, plan.seed, "materialize")
+        task.eval()  # BatchNorm must learn nothing from the sample.
+        task.validation_step(move(task.collate(sample()), device))
+
+
 class Replica:
-    """All workers call `validate` together."""
+    """One worker's copy of the task. All workers call `validate` together."""
 
     def __init__(
         self, task: Task, plan: Plan, device: torch.device, group: Group, stopwatch: Stopwatch
@@ -117,7 +128,7 @@ class Replica:
 
 
 def _output_column(name: Any, value: Any, rows: int) -> Any:
-    value = _off_the_device(value)
+    value = map_tensors(_to_numpy, list(value) if isinstance(value, tuple) else value, plain=True)
     shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", None)
     if not shape or shape[0] != rows:
         what = f"a {type(value).__name__}" if shape is None else f"the shape {tuple(shape)}"
@@ -128,10 +139,7 @@ def _output_column(name: Any, value: Any, rows: int) -> Any:
     return value
 
 
-def _off_the_device(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        value = (value.float() if value.dtype in _AUTOCAST.values() else value).numpy(force=True)
-        return value.copy() if value.ndim else value[()]  # a copy: the task may reuse its memory
-    if isinstance(value, Mapping):
-        return {key: _off_the_device(item) for key, item in value.items()}
-    return list(map(_off_the_device, value)) if isinstance(value, list | tuple) else value
+def _to_numpy(tensor: torch.Tensor) -> Any:
+    """Makes a copy, since the task may reuse the tensor's memory."""
+    array = (tensor.float() if tensor.dtype in _AUTOCAST.values() else tensor).numpy(force=True)
+    return array.copy() if array.ndim else array[()]

@@ -6,13 +6,11 @@ Such a change could be lost in a resume, or depend on the worker count. So each 
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import xxhash
 from torch import nn
 
 from raytrainer._comm.group import Group
-from raytrainer._core import codec
 from raytrainer._core.errors import TaskError
-from raytrainer._engine.checksums import checksums, differing
+from raytrainer._engine.checksums import checksums, differing, digest_of
 from raytrainer._engine.introspection import (
     MODULE_ATTRIBUTES,
     AttributeWatch,
@@ -32,11 +30,11 @@ _MOVE_IT = (
 
 
 class SideEffects:
-    """Writes that leave a trace are found in every step, and the others in steps that are `thorough`."""
+    """Finds in-place writes to parameters in every step. The costlier checks run only while `checks_fully`."""
 
     def __init__(self, task: Task, group: Group) -> None:
-        self.thorough = False
-        """Whether this is the 1st, 2nd, 4th, 8th ... step since the task was built."""
+        self.checks_fully = False
+        """Whether this is the 1st, 2nd, 4th, 8th ... step of this group."""
         self.warnings: list[str] = []
         self._task, self._group, self._steps = task, group, 0
         self._parameters, self._shapes = parameters_of(task), _shapes_of(task)
@@ -53,12 +51,12 @@ class SideEffects:
 
     def begin_step(self) -> None:
         self._steps += 1
-        self.thorough, self.warnings = self._steps.bit_count() == 1, []
-        if self.thorough:
+        self.checks_fully, self.warnings = self._steps.bit_count() == 1, []
+        if self.checks_fully:
             self._warn_of_new_modules()
 
     def enter_run_step(self) -> None:
-        """The task's own `run_step` code runs from here."""
+        """Call this where the task's own `run_step` code starts or goes on."""
         if self._has_run_step:
             self._watch_attributes()
 
@@ -71,7 +69,7 @@ class SideEffects:
 
     def enter_forward_passes(self) -> None:
         self._versions = list(map(version_of, self._parameters.values()))
-        if self.thorough:
+        if self.checks_fully:
             self._digests = self._read_digests()
             self._watch_attributes()
 
@@ -79,7 +77,7 @@ class SideEffects:
         """Returns the parameters and the extra state that they wrote to on this worker."""
         versions = zip(self._parameters.items(), self._versions, strict=True)
         written = [name for (name, parameter), version in versions if version_of(parameter) != version]
-        if self.thorough:
+        if self.checks_fully:
             written += [
                 name for name, digest in self._read_digests().items() if digest != self._digests[name]
             ]
@@ -88,8 +86,8 @@ class SideEffects:
                 self._warn_of_attribute("A forward pass", path, name)
         return written
 
-    def judge(self, written: Collection[str], used: set[str]) -> None:
-        """All workers call this together, with what any of them wrote to and took a gradient of."""
+    def check_writes(self, written: Collection[str], used: set[str]) -> None:
+        """Raise if a forward pass has made the workers' parameters differ. All workers call this together."""
         # An initialization from data happens when a parameter is first used, which may be in any step.
         suspects, self._used = (used - self._used).union(written), self._used | used
         if suspects and self._group.size > 1:
@@ -136,7 +134,7 @@ class SideEffects:
         return {**checksums(self._parameters, self._group), **self.extra_state_digests()}
 
     def _watch_attributes(self) -> None:
-        depth = 3 if self.thorough else 0
+        depth = 3 if self.checks_fully else 0
         task = self._task
         saved = set(map(id, [*task.modules(), *task.parameters(), *task.buffers()] if depth else ()))
         self._watches = {
@@ -148,7 +146,7 @@ class SideEffects:
         return [(path, *change) for path, watch in watches.items() for change in watch.changed().items()]
 
     def _warn_of_new_modules(self) -> None:
-        """One that has weights is saved under its name. One that has only settings is not."""
+        """A new module's weights are saved under its name, but a module without weights is lost."""
         self.warnings += [
             f"The module {path} was put in during the run, so a resume or a change of workers undoes that. "
             "Build it in the constructor, and choose it in run_step with a number or a flag."
@@ -158,16 +156,12 @@ class SideEffects:
         ]
 
     def _warn_of_attribute(self, writer: str, path: str, name: str) -> None:
-        if path in self._with_extra_state:  # that may well hold the attribute
+        if path in self._with_extra_state:  # Its extra state may save the attribute.
             return
         self.warnings.append(
             f"{writer} changes the attribute {f'{path}.{name}'.lstrip('.')}, which is not saved, and starts over "
             "when the workers change. If the result depends on it, make it a buffer."
         )
-
-
-def digest_of(value: Any, where: str) -> str:
-    return xxhash.xxh3_64_hexdigest(codec.dumps(value, where))
 
 
 def _has_extra_state(module: nn.Module) -> bool:

@@ -1,7 +1,13 @@
-"""The class that users subclass."""
+"""The class that users subclass, and the step that it is given.
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+Logged MLflow models refer to `Task` by this module's path, so it must stay here.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,9 +16,8 @@ from torch import nn
 from raytrainer._core.errors import TaskError
 from raytrainer._engine.batches import default_collate
 
-if TYPE_CHECKING:
-    from raytrainer._engine.step import Step
-
+FROM_PLAN: Any = object()
+"""The default of an argument that the `Plan` also sets."""
 _HOOKS = frozenset(
     {
         "collate",
@@ -35,8 +40,44 @@ _NO_OPTIMIZER = (
 )
 
 
+@dataclass(frozen=True)
+class Update:
+    """What `Step.minimize` did. It is the same on every worker."""
+
+    applied: bool
+    loss: float
+    grad_norm: float
+
+
+class Step(ABC):
+    """What `Task.run_step` is given."""
+
+    index: int
+    """The number of steps that finished before this one."""
+    epoch: int
+    """The number of epochs that finished before this step."""
+
+    @abstractmethod
+    def minimize(
+        self,
+        loss_fn: Callable[[Any], Any],
+        *,
+        optimizers: str | Iterable[str] | None = None,
+        name: str | None = None,
+        clip_grad_norm: float | None = FROM_PLAN,
+    ) -> Update:
+        """Take the gradient of `loss_fn` over the step's rows, and update the named optimizers (or all).
+
+        `name` prefixes the metrics. A GAN calls this twice, on the same rows.
+        """
+
+    @abstractmethod
+    def full_parameters(self) -> AbstractContextManager[None]:
+        """Inside this block, every weight is whole and current on every worker, as an EMA needs."""
+
+
 class Task(nn.Module):
-    """What to train: models are its attributes. Define `compute_loss` and `configure_optimizers`."""
+    """What to train. Its attributes are the models. Define `compute_loss` and `configure_optimizers`."""
 
     def compute_loss(self, batch: Any) -> torch.Tensor | Mapping[str, Any]:
         """The mean over one micro-batch: a scalar, or a dict.
@@ -52,8 +93,9 @@ class Task(nn.Module):
 
         A scheduler ticks after each update. With (optimizer, scheduler, "epoch") it ticks after each epoch.
 
-        Rely only on the parameters' names, shapes and identity: the trainer may put shards in the
-        groups. `total_steps` is an int, or None for a lazy data set without `Plan.steps`.
+        Choose parameters by name or shape, and don't read the optimizer's groups later: in sharded mode the
+        trainer adds slices of parameters to them.
+        `total_steps` is an int, or None for a lazy data set without `Plan.steps`.
         """
         raise TaskError(_NO_OPTIMIZER.format(type(self).__name__))
 
@@ -84,8 +126,8 @@ class Task(nn.Module):
         """Move the task to the worker's device."""
         self.to(device)
 
-    def run_step(self, step: "Step") -> None:
-        """One step. It sees neither rows nor rank and is seeded alike on all workers, so branches agree."""
+    def run_step(self, step: Step) -> None:
+        """Take one step. It sees no rows and no rank, and has the same seed on all workers, so all act alike."""
         step.minimize(self.compute_loss)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from raytrainer._core.errors import CheckpointError
-from raytrainer._core.state import MODULE_VERSIONS, RESIZED_BUFFERS, SavedState, fetch_present, fetch_whole
+from raytrainer._core.state import MODULE_VERSIONS, RESIZED_BUFFERS, SavedState, Want, fetch_present
 from raytrainer._engine.introspection import is_dense, persistent_buffers
 from raytrainer._engine.names import by_plain_name, plain_name
 
@@ -19,7 +19,8 @@ def load_weights(task: nn.Module, saved: SavedState, strict: bool = True) -> Non
     stored, buffers = [str(key[-1]) for key in saved.under("model")], by_plain_name(persistent_buffers(task))
     unfilled = [name for name, place in buffers.items() if getattr(*place) is None]
     resized = buffers.keys() & {*notes.get(RESIZED_BUFFERS, ()), *unfilled}
-    misfits = _misfits(by_plain_name(task.state_dict(keep_vars=True)), saved, stored, resized)
+    current = by_plain_name(task.state_dict(keep_vars=True))
+    misfits = _misfits(current, saved, stored, resized)
     if misfits and strict:
         listed = "".join(f"\n  {name} {misfits[name]}" for name in sorted(misfits)[:10])
         raise CheckpointError(
@@ -27,7 +28,11 @@ def load_weights(task: nn.Module, saved: SavedState, strict: bool = True) -> Non
             f"what fits into a run with Run(initial_weights=..., allow_changes=['model']).{listed}"
         )
     fitting = [name for name in stored if name not in misfits]
-    values = fetch_whole(saved, [("model", name) for name in fitting])
+    live: dict[Want, Any] = {
+        (("model", name), None): current[name] for name in fitting if _is_plain(name, current.get(name))
+    }
+    fetched = saved.fetch([(("model", name), None) for name in fitting], into=live)
+    values = {key: value for (key, _), value in fetched.items()}
     for name in resized:
         _resize(task, *buffers[name], like=values.get(("model", name)))
     own, versions = task.state_dict(keep_vars=True), notes.get(MODULE_VERSIONS) or {}
@@ -59,6 +64,11 @@ def _resize(task: nn.Module, module: nn.Module, buffer: str, like: torch.Tensor 
     )
     device = next((each.device for each in nearest), None)
     setattr(module, buffer, None if like is None else torch.empty_like(like, device=device))
+
+
+def _is_plain(name: str, value: Any) -> bool:
+    """Whether a saved value may be read straight into this tensor's memory."""
+    return type(value) in (torch.Tensor, nn.Parameter) and _is_sized(name, value) and not value.is_meta
 
 
 def _is_sized(name: str, value: Any) -> bool:

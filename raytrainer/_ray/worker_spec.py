@@ -39,7 +39,7 @@ class WorkerSpec:
     pickled_task: bytes
     plan: Plan
     placement: Placement
-    sharded: bool = False
+    optimize: str = "main"
     probe: Location | None = None
     """For training: the place where a worker checks that it shares the driver's storage."""
     trained: Any = None

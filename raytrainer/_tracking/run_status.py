@@ -35,7 +35,7 @@ class RunStatus:
     @classmethod
     def read(cls, store: RunStore) -> Self | None:
         """Read the newest driver's status, or None if it left none. A driver that stopped writing is "lost"."""
-        file = store.attempt_file()
+        file = store.attempts.status_file()
         try:
             fields = json.loads(file.read() if file else b"")
             if (version := fields.pop("version")) > _VERSION:
@@ -76,7 +76,7 @@ class RunStatusReporter(Reporter):
             self._thread.join(_LAST_WRITE_SECONDS)
 
     def _write_periodically(self) -> None:
-        file, last = self._store.attempt_file(), False
+        file, last = self._store.attempts.status_file(), False
         while file and not last:
             last = self._ended.is_set()
             fields = {"version": _VERSION, **asdict(replace(self._run_status, time=time.time()))}

@@ -1,6 +1,7 @@
 """A worker that holds a trained task and only validates. It builds no optimizer."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -36,15 +37,12 @@ class Scorer(Worker):
         address: str = "",
     ) -> None:
         super().__init__(make_task, plan, device, address=address)
-        self._trained = trained
+        self._load = cache(lambda: trained_task(make_task, trained, plan, device))
 
     def prepare(self) -> None:
-        self._fresh_task = trained_task(self._make_task, self._trained, self._plan, self._device)
+        self._load()
 
     def join(self, at: Rendezvous, total_steps: int | None, head: View) -> dict[str, Any]:
         self._enter(at)
-        if self._fresh_task is None:
-            self.prepare()
-        assert self._fresh_task is not None
-        self._replica = Replica(self._fresh_task, self._plan, self._device, self._group, self._stopwatch)
+        self._replica = Replica(self._load(), self._plan, self._device, self._group, self._stopwatch)
         return {}

@@ -10,8 +10,8 @@ from torch import nn
 
 import raytrainer as rt
 from raytrainer._comm.group import Group
+from raytrainer._engine.strategies.owners import Shard
 from raytrainer._engine.strategies.replicated.exchange import Exchange
-from raytrainer._engine.strategies.replicated.owners import Shard
 from raytrainer._engine.strategies.replicated.reduction import OverlappedReduction
 from support.gpu import DEVICE, needs_simulation, simulation
 from support.plain import assert_matches_plain, assert_same_run, curve, interrupted, plain_loop

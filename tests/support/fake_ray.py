@@ -8,7 +8,7 @@ import ray
 from raytrainer._ray import internals
 from raytrainer._ray.workers import actor_pool
 from raytrainer._ray.workers.actor import WorkerAddress
-from raytrainer._worker.worker import Heartbeat
+from raytrainer._worker.messages import Heartbeat
 
 
 class FakeClock:

@@ -41,3 +41,8 @@ def write_images(folder, each=8):
             Image.fromarray(pixels).save(folder / name / f"{number:03}.png")
             rows.append({"image": pixels.tolist(), "label": label, "path": f"{name}/{number:03}.png"})
     return pa.Table.from_pylist(rows)
+
+
+def bytes_in(content):
+    """What `Location.write` was given, where that may be a function that yields pieces."""
+    return b"".join(content()) if callable(content) else content

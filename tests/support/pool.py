@@ -12,6 +12,7 @@ from raytrainer._comm.backends import serve_store
 from raytrainer._comm.group import Rendezvous
 from raytrainer._core.numerics import Numerics
 from raytrainer._data.opening import LocalLauncher
+from raytrainer._driver.worker_group import PartWrites
 from raytrainer._worker.snapshots import RankInfo
 from support.workers import LOOPBACK, ProcessesLostError, WorkerProcesses, die
 
@@ -19,9 +20,9 @@ from support.workers import LOOPBACK, ProcessesLostError, WorkerProcesses, die
 class Pool(WorkerProcesses):
     def fitter(self, storage, monkeypatch):
         def fit(make_task, train, valid=None, *, callbacks=(), faults=(), **settings):
-            def start(job, stack, session, make_worker_group):
-                fit.worker_group = PoolWorkerGroup(self, session, make_task, faults)
-                return fit.worker_group, *job._open_feeds(LocalLauncher(stack, session.plan), lambda: None)
+            def start(job, stack, context, make_worker_group):
+                fit.worker_group = PoolWorkerGroup(self, context, make_task, faults)
+                return fit.worker_group, *job._open_feeds(LocalLauncher(stack, context.plan), lambda: None)
 
             monkeypatch.setattr(Job, "_start_on_ray", start)
             return rt.fit(make_task, train, valid, callbacks=callbacks, **split_settings(storage, settings))
@@ -46,26 +47,26 @@ def split_settings(storage, settings):
 @dataclass(frozen=True)
 class Fault:
     call: int
-    """It strikes at this call from the driver to the crew."""
+    """It strikes at this call from the driver to the group."""
     kind: str
     ranks: tuple[int, ...] = ()
 
 
 class PoolWorkerGroup:
-    def __init__(self, pool, session, make_task, faults):
-        workers = session.cluster.workers
-        self.least, self.most = workers if isinstance(workers, tuple) else (workers, workers)
-        self.device, self.calls = session.cluster.device, 0
+    def __init__(self, pool, context, make_task, faults):
+        workers = context.cluster.workers
+        self.min_size, self.max_size = workers if isinstance(workers, tuple) else (workers, workers)
+        self.device, self.calls = context.cluster.device, 0
         self._pool, self._faults = pool, list(faults)
         self._spec = {
             "make_task": make_task,
-            "plan": session.plan,
+            "plan": context.plan,
             "device": self.device,
-            "sharded": session.cluster.optimize == "sharded",
+            "optimize": context.cluster.optimize,
             "numerics": Numerics.current(),
         }
         self._ready, self._group, self._leaving, self._generation = [], [], set(), 0
-        self._recruit(self.most)
+        self._recruit(self.max_size)
 
     @property
     def ranks(self):
@@ -94,25 +95,31 @@ class PoolWorkerGroup:
     def each(self, method, *args):
         return self._ask(dict.fromkeys(self._group, lambda worker: method(worker, *args)), self._strike())
 
+    def kill_at_next_call(self, rank):
+        self._faults.append(Fault(self.calls + 1, "kill", (rank,)))
+
     def inspect(self, look):
         return self._pool.ask(dict.fromkeys(self._group, look))
 
-    def train(self, span, on_progress):
+    def train(self, steps, on_progress):
         """A step at a time, so that a fault can strike between any two."""
-        left = span.most_steps
-        while span.position < span.view.stop and left != 0:
-            one = replace(span, most_steps=1)
+        left = steps.max_steps
+        while steps.position < steps.view.stop and left != 0:
+            one = replace(steps, max_steps=1)
             progress_report = self.each(
                 lambda worker, one=one: (worker.train(one), worker.progress_report())[1]
             )[0]
-            span = replace(span, step=span.step + 1, position=span.position + progress_report.reports[0].rows)
+            steps = replace(
+                steps, step=steps.step + 1, position=steps.position + progress_report.reports[0].rows
+            )
             left = left and left - 1
             if on_progress(progress_report):
                 break
 
     def begin_save(self, folder, snapshot):
-        written = self.each(lambda worker: (worker.begin_save(folder, snapshot), worker.receipts.result())[1])
-        return lambda: (self._ask({}, self._strike()), [each for receipts in written for each in receipts])[1]
+        saves = self.each(lambda worker: (worker.begin_save(folder, snapshot), worker.written.result()))
+        parts = [part for _, written in saves for part in written]
+        return PartWrites(lambda: (self._ask({}, self._strike()), parts)[1], all(each for each, _ in saves))
 
     def watch(self):
         pass
@@ -141,7 +148,7 @@ class PoolWorkerGroup:
         for fault in [fault for fault in self._faults if fault.call == self.calls]:
             victims = {self._ready[rank % len(self._ready)] for rank in fault.ranks if self._ready}
             if fault.kind == "add":
-                self._recruit(min(self.most, len(self._ready) + 1))
+                self._recruit(min(self.max_size, len(self._ready) + 1))
             elif fault.kind == "drain":
                 self._leaving |= victims & set(self._group)
             else:

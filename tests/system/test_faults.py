@@ -17,6 +17,7 @@ from raytrainer._data import opening
 from raytrainer._ray import runtime
 from raytrainer._ray.data import readers
 from raytrainer._ray.workers import stall
+from support.files import bytes_in
 from support.fork_server import ray_processes
 from support.nodes import Director, Nodes, Unhurried
 from support.plain import assert_same_run
@@ -179,6 +180,7 @@ class Doomed(Unhurried):
 
     def run_step(self, step):
         def write_in_halves(location, content):
+            content = bytes_in(content)
             WRITE(location, content[: len(content) // 2])
             die_once(self.signals / "save")
             WRITE(location, content)

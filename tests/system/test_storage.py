@@ -12,7 +12,9 @@ import pytest
 import torch
 
 import raytrainer as rt
-from raytrainer._checkpoint.store import RunStore, SupersededError, check_shared
+from raytrainer._checkpoint.attempts import SupersededError
+from raytrainer._checkpoint.probe import check_shared
+from raytrainer._checkpoint.store import RunStore
 from raytrainer._core import storage as storage_module
 from raytrainer._core.background import in_background
 from raytrainer._core.storage import Location
@@ -70,12 +72,12 @@ def test_commit_retention_and_resume_hold(storage, tmp_path, caplog, capsys):
 
 def test_an_older_driver_sees_the_newer_one_and_commits_nothing_more(storage):
     older, newer = (RunStore(Location.parse(storage) / "run") for _ in range(2))
-    older.claim()
-    older.check_claim()  # so that a cache would hold the listing
-    newer.claim()
+    older.attempts.claim()
+    older.attempts.check_claim()  # so that a cache would hold the listing
+    newer.attempts.claim()
     with pytest.raises(SupersededError):
         older.settle(keep=[])
-    newer.check_claim()
+    newer.attempts.check_claim()
 
 
 @pytest.mark.slow
@@ -108,12 +110,12 @@ def test_an_upload_to_s3_holds_no_second_copy_of_a_part(s3, tmp_path, monkeypatc
 
 def test_a_node_with_the_wrong_key_is_named_and_the_key_is_not(s3, monkeypatch):
     store = RunStore(Location.parse("s3://bucket/keys/run"))
-    with store.probing():
+    with store.probe.present():
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another secret")
         with pytest.raises(
             rt.ConfigError, match=r"The node far can't use s3://bucket/keys/run/.*credentials"
         ) as refusal:
-            check_shared(Location.parse(str(store.probe)), "far")
+            check_shared(Location.parse(str(store.probe.folder)), "far")
         monkeypatch.undo()
     assert "another secret" not in str(refusal.value)
 

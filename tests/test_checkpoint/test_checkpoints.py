@@ -22,6 +22,7 @@ from raytrainer._checkpoint.store import RunStore
 from raytrainer._core import codec, reminder, storage
 from raytrainer._driver.triggers import Trigger
 from raytrainer._engine.strategies.replicated import optimizer_state
+from support.files import bytes_in
 from support.plain import assert_matches_plain, assert_same_run, interrupted, plain_loop, weights
 from support.processes import wait_until
 from support.tasks import Mlp, Noisy, Wide, adamw, table
@@ -177,7 +178,7 @@ def test_a_full_disk_is_retried_then_reported_with_the_last_checkpoint_intact(fi
     def full(location, content):
         if "step-00000010" in location.path and len(attempts) < failures:
             attempts.append(location)
-            write(location, content[:10])
+            write(location, bytes_in(content)[:10])
             raise OSError(errno.ENOSPC, "No space left on device")
         write(location, content)
 
@@ -339,7 +340,7 @@ def test_workers_read_little_more_than_their_share_of_what_one_worker_saved(fit)
         read = saved._read
         saved._read = lambda extents: (sizes.extend(e.stop - e.start for e in extents), read(extents))[1]
         optimizer_state._read_owned_state(
-            worker.engine.optimizers, worker.engine.optimizers.slots["default"], saved
+            worker.engine.strategy._owned, worker.engine.optimizers["default"], saved
         )
         return sum(sizes)
 

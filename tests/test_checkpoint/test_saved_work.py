@@ -12,11 +12,13 @@ from pathlib import Path
 import pytest
 
 import raytrainer as rt
+from raytrainer._checkpoint.attempts import Attempts
 from raytrainer._checkpoint.store import RunStore
 from raytrainer._core import storage
 from raytrainer._driver.pacing import SnapshotPacer
 from raytrainer._tracking.run_status import RunStatus
 from raytrainer._worker.worker import Worker
+from support.files import bytes_in
 from support.plain import assert_matches_plain, assert_same_run, curve, interrupted, plain_loop, signal_at
 from support.pool import Fault, PoolWorkerGroup
 from support.tasks import Mlp, Noisy, adamw, table
@@ -30,7 +32,7 @@ def checkpoints(fit):
 def test_an_older_driver_that_wakes_after_any_check_of_its_claim_deletes_nothing_of_the_newer(
     fit, monkeypatch, check
 ):
-    check_claim, checks, newer = RunStore.check_claim, [], []
+    check_claim, checks, newer = Attempts.check_claim, [], []
     run = partial(fit, Mlp, table(), table(9), name="run", epochs=4, keep_last=1)
 
     def pausing(store):
@@ -39,7 +41,7 @@ def test_an_older_driver_that_wakes_after_any_check_of_its_claim_deletes_nothing
         if len(checks) == check:
             newer.append(run())
 
-    monkeypatch.setattr(RunStore, "check_claim", pausing)
+    monkeypatch.setattr(Attempts, "check_claim", pausing)
     with pytest.raises(rt.CheckpointError, match="A newer driver has taken over"):
         run(workers=2)
     assert_same_run(newer[0], run(name="calm"), Mlp)
@@ -49,18 +51,18 @@ def test_an_older_driver_that_wakes_after_any_check_of_its_claim_deletes_nothing
 def test_a_driver_removes_the_probes_of_earlier_attempts_only(tmp_path):
     killed, running, starting = (RunStore(storage.Location.parse(tmp_path)) for _ in range(3))
     for store in (killed, running, starting):
-        (store.probe / "driver").write(b"")
-    killed.claim(), running.claim()
+        (store.probe.folder / "driver").write(b"")
+    killed.attempts.claim(), running.attempts.claim()
     running.remove_leftovers()
-    assert [store.probe.exists() for store in (killed, running, starting)] == [False, True, True]
+    assert [store.probe.folder.exists() for store in (killed, running, starting)] == [False, True, True]
 
 
 def test_a_checkpoint_that_is_committed_just_before_a_takeover_is_the_one_resumed(fit, monkeypatch):
     run = partial(fit, Mlp, table(), name="run", checkpoint_every=2)
     manifest = Path(interrupted(run, 5).checkpoint, "manifest.json")
-    content, claim, events = manifest.read_bytes(), RunStore.claim, []
+    content, claim, events = manifest.read_bytes(), Attempts.claim, []
     manifest.unlink()
-    monkeypatch.setattr(RunStore, "claim", lambda store: (manifest.write_bytes(content), claim(store))[1])
+    monkeypatch.setattr(Attempts, "claim", lambda store: (manifest.write_bytes(content), claim(store))[1])
     run(steps=6, epochs=2, allow_changes="plan", callbacks=[events.append])
     assert events[0].step == 5
 
@@ -73,6 +75,7 @@ def test_failed_saves_leave_nothing_behind_so_that_freed_room_is_enough(fit, mon
         return sum(file.stat().st_size for file in fit.storage.glob("run/checkpoints/*/*"))
 
     def on_a_small_disk(location, content):
+        content = bytes_in(content)
         fits = len(content) if "checkpoints" not in location.path else max(0, room - used())
         write(location, content[:fits])
         if fits < len(content):
@@ -118,6 +121,7 @@ def test_too_few_survivors_write_the_parts_that_they_hold_without_loading_them(f
 
 HANG_UP = """
 import sys, time, raytrainer as rt
+from support.files import bytes_in
 from support.tasks import Mlp, table
 
 class Slow(Mlp):

@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from raytrainer._comm.buffer_pool import BufferPool
-from raytrainer._core.tensorfile import pack
+from raytrainer._core.tensorfile import TensorFile, pack
 
 
 def test_safetensors_reads_what_is_packed_whatever_the_types_and_layouts():
@@ -20,7 +20,11 @@ def test_safetensors_reads_what_is_packed_whatever_the_types_and_layouts():
         "learnt": torch.nn.Parameter(torch.tensor(2.0)),
         'nothing "ü"': torch.empty(0, 4),
     }
-    read = safetensors.torch.load(bytes(pack(tensors, {"note": "ü"})))
+    tensors |= {"large": torch.rand(300, 1000), "large and transposed": torch.rand(300, 1000).T}
+    content, file = bytes(pack(tensors, {"note": "ü"})), TensorFile(tensors, {"note": "ü"})
+    assert b"".join(file.pieces()) == content
+    assert list(map(len, file.pieces())) == file.piece_sizes()
+    read = safetensors.torch.load(content)
     torch.testing.assert_close(read, tensors, atol=0, rtol=0)
 
 
@@ -31,12 +35,12 @@ def address(memory):
 @pytest.mark.parametrize(
     "holder", [lambda lent: lent[5:9], lambda lent: torch.frombuffer(lent, dtype=torch.uint8)]
 )
-def test_memory_is_lent_again_only_when_nothing_refers_to_it(holder):
+def test_memory_is_reused_only_when_nothing_refers_to_it(holder):
     buffer_pool = BufferPool()
-    lent = buffer_pool.lend(1 << 20)
+    lent = buffer_pool.allocate(1 << 20)
     first, held = address(lent), holder(lent)
     del lent
-    other = buffer_pool.lend(1 << 20)
+    other = buffer_pool.allocate(1 << 20)
     assert address(other) != first
     del held
-    assert address(buffer_pool.lend((1 << 20) + 100)) == first
+    assert address(buffer_pool.allocate((1 << 20) + 100)) == first

@@ -15,8 +15,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
-from raytrainer._comm import backends, buckets
+from raytrainer._comm import backends, buckets, reducers
 from raytrainer._comm import group as group_module
 from raytrainer._comm.group import Group, Rendezvous
 from raytrainer._core.background import in_background
@@ -125,6 +126,46 @@ def test_tensors_large_enough_to_travel_alone_match_too(fit, workers, optimize):
     assert_matches_plain(result, task, plain_loop(task, table(24), clip=0.1))
 
 
+@pytest.mark.parametrize("batch_size", [6, 15])
+def test_a_backward_pass_over_tcp_frees_its_gradients_as_it_sends_them(fit, pool, batch_size):
+    """With a window of one bucket, and with idle workers or uneven shares."""
+
+    class Deep(Mlp):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(5, 300), *(nn.Linear(300, 300, bias=False) for _ in range(8)))
+            self.net.append(nn.Linear(300, 3, bias=False))
+
+    def set_window(size):
+        pool.ask(dict.fromkeys(range(4), lambda _: setattr(reducers, "_MAX_BYTES_IN_FLIGHT", size)))
+
+    def gradients_alive_at_the_end_of_backward(worker):
+        net, strategy, storages = worker.engine.task.net, worker.engine.strategy, []
+        for layer in net[1:-1]:
+            layer.weight.register_post_accumulate_grad_hook(
+                lambda p: storages.append(weakref.ref(p.grad.untyped_storage()))
+            )
+        reduction = strategy.reduce(
+            list(worker.engine.optimizers.values()), [range(n, n + 1) for n in range(4)]
+        )
+        reduction.backward(net(torch.ones(1, 5)).sum(), worker.engine.group.rank)
+        alive = sum(storage() is not None for storage in storages)
+        reduction.finish()
+        return len(storages), alive
+
+    usual = reducers._MAX_BYTES_IN_FLIGHT
+    set_window(0)
+    try:
+        result = fit(Deep, table(30), workers=4, batch_size=batch_size, clip_grad_norm=0.1)
+        assert all(
+            made == 8 and alive <= 1
+            for made, alive in fit.worker_group.inspect(gradients_alive_at_the_end_of_backward)
+        )
+    finally:
+        set_window(usual)
+    assert_matches_plain(result, Deep, plain_loop(Deep, table(30), batch_size=batch_size, clip=0.1))
+
+
 @pytest.mark.parametrize("optimize", ["main", "sharded"])
 def test_the_collectives_that_nccl_and_large_groups_use_match_over_gloo(fit, pool, optimize):
     def set_limits(peers, sharers):
@@ -139,7 +180,9 @@ def test_the_collectives_that_nccl_and_large_groups_use_match_over_gloo(fit, poo
     try:
         result = fit(Noisy, table(), table(20, seed=1), workers=4, optimize=optimize)
         direct = fit.worker_group.inspect(
-            lambda w: w.engine.optimizers.exchange(w.engine.optimizers.select(None)).direct
+            lambda w: buckets.goes_direct(
+                w.engine.group, w.engine.strategy._exchange.buckets, w.engine.group.shared_gradients
+            )
         )
     finally:
         set_limits(*usual)

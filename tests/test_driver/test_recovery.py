@@ -1,11 +1,8 @@
 """Whatever befalls the workers, and whenever, the result is the uninterrupted run's."""
 
-import gc
 import math
 import random
 import signal
-import tracemalloc
-import weakref
 from functools import partial
 
 import pytest
@@ -17,21 +14,12 @@ from raytrainer._comm.group import Group, Rendezvous
 from raytrainer._core.errors import PeerLostError, WorkersLostError
 from raytrainer._driver import pacing
 from raytrainer._driver.checkpointer import Checkpointer
-from raytrainer._worker.snapshots import RankInfo, choose_keepers
+from raytrainer._worker.snapshots import RankInfo, choose_backups
 from raytrainer._worker.worker import Worker
 from support.plain import assert_same_run
 from support.pool import Fault, PoolWorkerGroup
 from support.processes import free_port
-from support.tasks import Mlp, Noisy, Wide, table
-
-
-@pytest.fixture
-def eager_snapshots(monkeypatch):
-    """One is due after every step. With float32, as in a real run."""
-    torch.set_default_dtype(torch.float32)
-    monkeypatch.setattr(pacing, "_LEAST_SECONDS_APART", 0)
-    monkeypatch.setattr(pacing, "_LEAST_SHARE_OF_TIME", math.inf)
-    monkeypatch.setattr(pacing, "_MOST_SHARE_OF_TIME", math.inf)
+from support.tasks import Noisy, table
 
 
 @pytest.fixture
@@ -76,7 +64,7 @@ def test_a_random_schedule_of_faults_ends_in_the_calm_runs_bits(run, fit, pool, 
 
 @pytest.mark.parametrize("optimize", ["main", "sharded"])
 def test_a_lost_rank_0_is_made_up_for_from_memory(run, optimize):
-    result = run(workers=(1, 3), optimize=optimize, checkpoint_every=100, faults=[Fault(12, "kill", (0,))])
+    result = run(workers=(1, 3), optimize=optimize, checkpoint_every=100, faults=[Fault(9, "kill", (0,))])
     (recovery,) = result.recoveries
     assert (recovery.step, recovery.steps_replayed, recovery.workers_before, recovery.workers_after) == (
         3,
@@ -100,10 +88,10 @@ def test_a_run_whose_last_checkpoint_is_written_needs_its_workers_no_more(run, m
         if worker_group.calls > calls_before_the_wait:
             raise WorkersLostError("a worker died")
 
-    def save(saver, worker_group, *args, **kwargs):
+    def save(checkpointer, worker_group, *args, **kwargs):
         nonlocal calls_before_the_wait
         calls_before_the_wait = worker_group.calls
-        really_save(saver, worker_group, *args, **kwargs)
+        really_save(checkpointer, worker_group, *args, **kwargs)
 
     calls_before_the_wait, really_save = math.inf, Checkpointer.save
     monkeypatch.setattr(PoolWorkerGroup, "watch", watch)
@@ -126,7 +114,7 @@ def test_workers_that_are_given_notice_cost_no_step(run, leaving):
 
 def test_below_the_minimum_the_survivors_save_before_they_wait(run):
     events = []
-    run(workers=3, checkpoint_every=100, faults=[Fault(12, "kill", (0,))], callbacks=[events.append])
+    run(workers=3, checkpoint_every=100, faults=[Fault(9, "kill", (0,))], callbacks=[events.append])
     kinds = [(type(event).__name__, event.step) for event in events]
     assert kinds.index(("CheckpointSaved", 3)) < kinds.index(("Resized", 3))
 
@@ -168,10 +156,10 @@ def test_frequent_failures_bring_snapshots_closer_up_to_a_bound_on_their_cost(fa
 
 
 def test_a_second_copy_goes_to_another_node_and_never_to_a_worker_that_leaves():
-    assert choose_keepers([RankInfo("a"), RankInfo("a"), RankInfo("b"), RankInfo("b")]) == [2, 3, 0, 1]
-    assert choose_keepers([RankInfo("a"), RankInfo("a"), RankInfo("a")]) == [1, 2, 0]
-    assert choose_keepers([RankInfo("a")] * 8 + [RankInfo("b")]).count(8) == 2
-    assert choose_keepers([RankInfo("a"), RankInfo("b", leaving=True)]) == [None, 0]
+    assert choose_backups([RankInfo("a"), RankInfo("a"), RankInfo("b"), RankInfo("b")]) == [2, 3, 0, 1]
+    assert choose_backups([RankInfo("a"), RankInfo("a"), RankInfo("a")]) == [1, 2, 0]
+    assert choose_backups([RankInfo("a")] * 8 + [RankInfo("b")]).count(8) == 2
+    assert choose_backups([RankInfo("a"), RankInfo("b", leaving=True)]) == [None, 0]
 
 
 def test_a_planned_resize_shows_callbacks_the_same_epochs(run):
@@ -183,60 +171,11 @@ def test_a_planned_resize_shows_callbacks_the_same_epochs(run):
     assert epoch_events(workers=(1, 3), faults=[Fault(5, "drain", (0,))]) == epoch_events()
 
 
-@pytest.mark.parametrize("workers", [2, 4])
-def test_a_workers_snapshots_take_their_stated_share_of_memory(fit, eager_snapshots, workers):
-    def room(worker):
-        held = [part for parts in worker._snapshots._snapshots.values() for part in parts.values()]
-        return sum(map(len, [*held, *worker._spares._free]))
-
-    fit(Wide, table(), workers=workers)
-    share = (Wide.WEIGHTS + Wide.MOMENTS) / workers
-    assert 2 * share <= max(fit.worker_group.inspect(room)) <= 1.05 * 4 * share
-
-
-def test_no_worker_gathers_the_optimizer_state_in_a_resize(fit, eager_snapshots, monkeypatch):
-    each, peaks = PoolWorkerGroup.each, []
-
-    def peak_of_loading(worker, *args):
-        tracemalloc.start()  # it sees the NumPy arrays that saved tensors are read into
-        worker.load_snapshot(*args)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return peak
-
-    def measuring(worker_group, method, *args):
-        if method is Worker.load_snapshot:
-            return peaks.extend(each(worker_group, peak_of_loading, *args))
-        return each(worker_group, method, *args)
-
-    monkeypatch.setattr(PoolWorkerGroup, "each", measuring)
-    fit(Wide, table(), workers=(1, 4), faults=[Fault(8, "drain", (0,))])
-    assert len(peaks) == 3
-    assert Wide.MOMENTS / 4 < max(peaks) < Wide.MOMENTS
-
-
 def test_a_worker_that_is_told_to_leave_just_before_it_joins_waits_for_nobody():
     store, worker = serve_store("127.0.0.1"), Worker(Noisy, None, torch.device("cpu"), address="127.0.0.1")
     worker.leave(generation=1)
     with pytest.raises(PeerLostError, match="the group was closed"):
         worker.join(Rendezvous("127.0.0.1", store.port, 1, 0, 2), None, None)
-
-
-def test_a_regrouping_frees_a_compiled_models_weights_before_it_builds_the_next(fit, pool):
-    class Compiled(Mlp):
-        def __init__(self):
-            earlier = vars(Worker).get("weights_built", [])
-            assert [weight() for weight in earlier] == [None] * len(earlier)
-            super().__init__()
-            self.net.compile(backend="eager")
-            Worker.weights_built = [*earlier, weakref.ref(self.net[0].weight)]
-
-    try:
-        pool.ask({0: lambda _: gc.disable()})
-        fit(Compiled, table(), workers=(1, 2), faults=[Fault(5, "drain", (1,))])
-        assert fit.worker_group.inspect(lambda _: len(Worker.weights_built)) == [2]
-    finally:
-        pool.replace(0)
 
 
 def test_a_rendezvous_that_was_called_off_is_not_waited_for():

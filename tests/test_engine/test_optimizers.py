@@ -15,8 +15,8 @@ import raytrainer as rt
 from raytrainer._comm.group import Group
 from raytrainer._driver.loop import Driver
 from raytrainer._engine.optim.named import read_optimizers
+from raytrainer._engine.strategies.owners import Ownable, assign_owners
 from raytrainer._engine.strategies.replicated.owned_optimizers import OwnedOptimizers
-from raytrainer._engine.strategies.replicated.owners import Ownable, assign_owners
 from support.plain import assert_matches_plain, curve, interrupted, plain_loop
 from support.tasks import Mlp, adamw, sgd, table
 
@@ -203,7 +203,7 @@ def test_a_layer_thawed_during_the_run_stays_thawed_after_a_resume(fit):
 def test_adam_is_fused_unless_the_user_chose_a_kernel(fit, optimizer, fused):
     fit(partial(Mlp, optimizer), table(), workers=2, steps=1)
     groups = fit.worker_group.inspect(
-        lambda worker: worker.engine.optimizers.slots["default"].optimizer.param_groups
+        lambda worker: worker.engine.optimizers["default"].optimizer.param_groups
     )
     assert [group["fused"] for (group,) in groups] == [fused, fused]
 
@@ -220,7 +220,7 @@ def test_what_the_driver_gets_for_a_step_does_not_grow_with_the_model(fit, monke
         sizes.append(len(pickle.dumps(progress_report.reports)))
         return book(driver, progress_report)
 
-    monkeypatch.setattr(Driver, "_on_pulse", measuring)
+    monkeypatch.setattr(Driver, "_on_progress", measuring)
     for task in (Mlp, Deep):
         fit(task, table(), workers=2, steps=1)
     small, large = sizes
@@ -229,9 +229,12 @@ def test_what_the_driver_gets_for_a_step_does_not_grow_with_the_model(fit, monke
 
 def state_sizes(fit):
     def size(worker):
-        (slot,) = worker.engine.optimizers.slots.values()
+        (named,) = worker.engine.optimizers.values()
         return sum(
-            value.numel() for state in slot.optimizer.state.values() for value in state.values() if value.ndim
+            value.numel()
+            for state in named.optimizer.state.values()
+            for value in state.values()
+            if value.ndim
         )
 
     return fit.worker_group.inspect(size)
@@ -275,10 +278,12 @@ def test_every_row_has_one_owner_and_no_owner_much_more_than_its_share(shapes, w
 def test_no_worker_holds_much_over_its_share_where_an_embedding_is_half_the_model(optimizer, workers):
     def held_by(group):
         model = nn.Sequential(nn.Embedding(321, 64), *(nn.Linear(64, 64) for _ in range(5)))
-        slots = read_optimizers(optimizer(model.parameters()), sharded=True)
-        optimizers = OwnedOptimizers(model, slots, group, sharded=True, may_slice=True)
-        optimizers.update(list(slots.values()), {s: torch.ones_like(t) for s, t in optimizers.owned.items()})
-        states = slots["default"].optimizer.state.values()
+        by_name = read_optimizers(optimizer(model.parameters()))
+        optimizers = OwnedOptimizers(model, by_name, group, sharded=True, may_slice=True)
+        optimizers.update(
+            list(by_name.values()), {s: torch.ones_like(t) for s, t in optimizers.tensors.items()}
+        )
+        states = by_name["default"].optimizer.state.values()
         return sum(value.untyped_storage().nbytes() for state in states for value in state.values())
 
     assert max(held_by(Group(rank, workers)) for rank in range(workers)) <= 1.15 * held_by(Group()) / workers

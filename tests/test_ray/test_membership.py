@@ -10,7 +10,7 @@ from raytrainer._ray.placement import Capacity, place
 from raytrainer._ray.workers.actor import Failure
 from raytrainer._ray.workers.actor_pool import ActorPool
 from raytrainer._ray.workers.stall import StallWatch
-from raytrainer._worker.worker import Heartbeat
+from raytrainer._worker.messages import Heartbeat
 from support.fake_ray import FakeRay
 
 TICK = 0.25

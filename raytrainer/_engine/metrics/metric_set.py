@@ -5,7 +5,7 @@ needs its private `_reductions`, `_defaults` and `_update_count`, which are used
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from raytrainer._comm.group import Group
 from raytrainer._core import codec
 from raytrainer._core.errors import TaskError
-from raytrainer._engine.batches import move
+from raytrainer._engine.batches import map_tensors, move
 from raytrainer._engine.introspection import MODULE_ATTRIBUTES, AttributeWatch
 from raytrainer._engine.metrics.results import Scores, scores_of
 
@@ -121,6 +121,14 @@ class MetricSet:
                     del self._live[key]
                     self.update(prefix, {name: arguments})
 
+    def update_all(self, prefix: str, micro_batches: Sequence[Mapping[str, Any]], *, on_rank_0: bool) -> None:
+        """With `on_rank_0`, that rank counts everyone's micro-batches in order, so sums round as on one worker."""
+        if on_rank_0 and self._templates and self._group.size > 1:
+            shares = self._group.share_bytes(codec.dumps(micro_batches, "metric arguments"))
+            micro_batches = [each for share in shares if self._group.rank == 0 for each in codec.loads(share)]
+        for entries in micro_batches:
+            self.update(prefix, move(entries, self._device))
+
     def partials(self) -> list[tuple[tuple[str, str], Partial]]:
         """What this worker has counted, in a form that any other worker can take over."""
         return self._inherited + [(key, counter.partial()) for key, counter in self._live.items()]
@@ -163,14 +171,13 @@ class MetricSet:
 
 
 def detach(arguments: Any) -> Any:
-    if isinstance(arguments, torch.Tensor):
-        half = arguments.dtype in (torch.float16, torch.bfloat16)
-        return arguments.detach().float() if half else arguments.detach()
-    if isinstance(arguments, Mapping):
-        return {key: detach(value) for key, value in arguments.items()}
-    if isinstance(arguments, list | tuple):
-        return (list if isinstance(arguments, list) else tuple)(map(detach, arguments))
-    return arguments
+    """Half-precision tensors also become float32, since metrics add them up."""
+    halves = (torch.float16, torch.bfloat16)
+    return map_tensors(
+        lambda tensor: tensor.detach().float() if tensor.dtype in halves else tensor.detach(),
+        arguments,
+        plain=True,
+    )
 
 
 def _leaves(metric: torch.nn.Module) -> dict[str, Any]:

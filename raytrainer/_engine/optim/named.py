@@ -1,7 +1,7 @@
 """Reads what `configure_optimizers` returns, and knows how each optimizer may be split."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,7 +40,7 @@ class NamedOptimizer:
     interval: str = "step"
     updates: int = 0
     epochs: int = 0
-    """The finished epochs that the scheduler has heard of."""
+    """The finished epochs for which the scheduler has ticked."""
     counters: set[str] = field(default_factory=set)
     """The entries of its parameter groups that the optimizer's own `step` changes."""
 
@@ -49,7 +49,7 @@ class NamedOptimizer:
         return schedulers.follows_validation(self.scheduler)
 
     @property
-    def is_torchs(self) -> bool:
+    def is_builtin(self) -> bool:
         return type(self.optimizer) in _BY_ELEMENT | _BY_TENSOR
 
     @property
@@ -63,10 +63,19 @@ class NamedOptimizer:
 
     @property
     def shard_by(self) -> str | None:
-        """The smallest unit that it updates independently, if known. A subclass may do anything."""
+        """The smallest unit that it updates independently, if known. A subclass doesn't inherit torch's answer."""
         kind = type(self.optimizer)
         known = "element" if kind in _BY_ELEMENT else "tensor" if kind in _BY_TENSOR else None
         return getattr(self.optimizer, "shard_by", known)
+
+    def check_shardable(self) -> None:
+        if self.shard_by not in ("element", "tensor"):
+            kind = type(self.optimizer).__name__
+            raise ConfigError(
+                f"{kind} can't be sharded safely: it may couple its tensors, and sharding would then "
+                "change its result. Use Cluster(optimize='main'). Or, if it updates each tensor independently "
+                f"and skips those without a gradient, declare that with `{kind}.shard_by = 'tensor'`."
+            )
 
     def advance_to(self, *, updates: int = 0, epochs: int = 0) -> None:
         """Tick the scheduler up to these counts."""
@@ -78,15 +87,36 @@ class NamedOptimizer:
             schedulers.tick(self.scheduler, self.interval, "epoch", self.epochs)
 
 
-def read_optimizers(returned: Any, sharded: bool) -> dict[str, NamedOptimizer]:
+def read_optimizers(returned: Any) -> dict[str, NamedOptimizer]:
     entries = returned if isinstance(returned, Mapping) and returned else {DEFAULT_NAME: returned}
-    slots = {str(name): _read_slot(str(name), entry) for name, entry in entries.items()}
-    for slot in slots.values():
-        _check_servable(slot, sharded)
-    return slots
+    return {str(name): _read_entry(str(name), entry) for name, entry in entries.items()}
 
 
-def _read_slot(name: str, entry: Any) -> NamedOptimizer:
+def select_optimizers(
+    optimizers: Mapping[str, NamedOptimizer], names: str | Iterable[str] | None
+) -> list[NamedOptimizer]:
+    """The optimizers that a call of `step.minimize` names, or all of them."""
+    wanted = list(optimizers if names is None else [names] if isinstance(names, str) else names)
+    if not wanted or not all(isinstance(name, str) and name in optimizers for name in wanted):
+        raise TaskError(
+            f"step.minimize got optimizers={names!r}. Name some of those that configure_optimizers "
+            f"returned: {list(optimizers)}."
+        )
+    return [optimizers[name] for name in dict.fromkeys(wanted)]
+
+
+def learning_rates(optimizers: Iterable[NamedOptimizer]) -> dict[str, float]:
+    """Each parameter group's rate, by the name under which it is logged."""
+    rates = {}
+    for named in optimizers:
+        key = "lr" if named.name == DEFAULT_NAME else f"lr/{named.name}"
+        for index, group in enumerate(named.optimizer.param_groups):
+            if group.get("lr") is not None:
+                rates[f"{key}/group{index}" if index else key] = float(group["lr"])
+    return rates
+
+
+def _read_entry(name: str, entry: Any) -> NamedOptimizer:
     parts = entry if isinstance(entry, tuple | list) and len(entry) in (2, 3) else (entry, None)
     optimizer, scheduler, interval = (*parts, "step")[:3]
     if not isinstance(optimizer, optim.Optimizer) or isinstance(scheduler, optim.Optimizer):
@@ -99,24 +129,18 @@ def _read_slot(name: str, entry: Any) -> NamedOptimizer:
             f"configure_optimizers returned {interval!r} after a scheduler. Say when the scheduler ticks: "
             '"epoch" or "step".'
         )
+    _check_needs_no_closure(type(optimizer))
     if scheduler is not None:
         schedulers.check_scheduler(scheduler, optimizer)
     return NamedOptimizer(name, optimizer, scheduler, interval)
 
 
-def _check_servable(slot: NamedOptimizer, sharded: bool) -> None:
-    kind = type(slot.optimizer)
+def _check_needs_no_closure(kind: type[optim.Optimizer]) -> None:
     closure = inspect.signature(kind.step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise ConfigError(
             f"{kind.__name__} evaluates the loss again inside its step, which neither optimizer mode can "
             "serve. Use an optimizer that needs one gradient a step, such as AdamW or SGD."
-        )
-    if sharded and slot.shard_by not in ("element", "tensor"):
-        raise ConfigError(
-            f"{kind.__name__} can't be sharded safely: it may couple its tensors, and sharding would then "
-            "change its result. Use Cluster(optimize='main'). Or, if it updates each tensor independently "
-            f"and skips those without a gradient, declare that with `{kind.__name__}.shard_by = 'tensor'`."
         )
 
 

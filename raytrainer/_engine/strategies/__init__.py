@@ -1,1 +1,4 @@
-"""The ways to split training over the workers. `base.py` says what a step needs of each."""
+"""How the workers divide gradients, optimizer state and weights among them.
+
+To add a mode, implement `base.Strategy` in a folder of its own, and return it from `choose.choose_strategy`.
+"""

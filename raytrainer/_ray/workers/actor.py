@@ -14,12 +14,13 @@ import ray
 import torch
 
 from raytrainer._checkpoint.format import PartRecord
-from raytrainer._checkpoint.store import check_shared
+from raytrainer._checkpoint.probe import check_shared
 from raytrainer._core.errors import Error, PeerLostError, TaskError
 from raytrainer._core.task_errors import as_task_error
 from raytrainer._ray.worker_spec import WorkerSpec
+from raytrainer._worker.messages import Heartbeat, ProgressReport
 from raytrainer._worker.scorer import Scorer
-from raytrainer._worker.worker import Heartbeat, ProgressReport, Worker
+from raytrainer._worker.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,8 @@ class WorkerActor:
         return self._as_value(work)
 
     @ray.method(concurrency_group="storage")
-    def receipts(self) -> list[PartRecord] | Failure:
-        return self._as_value(self._started().receipts.result)
+    def written(self) -> list[PartRecord] | Failure:
+        return self._as_value(self._started().written.result)
 
     @ray.method(concurrency_group="control")
     def heartbeat(self) -> Heartbeat:
@@ -68,8 +69,8 @@ class WorkerActor:
         return self._started().progress_report()
 
     @ray.method(concurrency_group="control")
-    def halt(self, span: int) -> None:
-        self._started().halt(span)
+    def halt(self, range_number: int) -> None:
+        self._started().halt(range_number)
 
     @ray.method(concurrency_group="control")
     def leave(self, generation: int) -> None:
@@ -90,14 +91,14 @@ class WorkerActor:
         if spec.probe:
             check_shared(spec.probe, address)
         make_task, device = spec.adopt()
-        if spec.trained is None:  # the first optimizer imports for seconds, so do that before joining
+        if spec.trained is None:  # The first optimizer spends seconds on imports, so make one now.
             with as_task_error(lambda: f"The worker on {address}, loading torch's optimizers,"):
                 torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
-        # While any actor waits for a node, Ray has all processes collect garbage every 10 s. Keep what is
-        # imported so far out of that, but not the task: a regrouping must be able to free it.
+        # While any actor waits for a node, Ray has all processes collect garbage every 10 s. Freezing
+        # keeps the imports out of that. It comes before the task is built, which a regrouping may have to free.
         gc.freeze()
         self._worker = (
-            Worker(make_task, spec.plan, device, sharded=spec.sharded, address=address)
+            Worker(make_task, spec.plan, device, optimize=spec.optimize, address=address)
             if spec.trained is None
             else Scorer(make_task, spec.plan, device, ray.get(spec.trained), address)
         )
@@ -113,11 +114,11 @@ class WorkerActor:
         try:
             return work()
         except PeerLostError as error:
-            self._started().leave()  # or peers would go on waiting for this worker
+            self._started().leave()  # Otherwise its peers would go on waiting for it.
             return Failure(error)
         except Error as error:
             return Failure(error)
-        except SystemExit as error:  # it would end the actor, and pass for a lost machine
+        except SystemExit as error:  # It would end the actor, and look like a lost machine.
             return Failure(
                 TaskError(f"The task called sys.exit({error.code!r}) on a worker. Raise an error instead.")
             )

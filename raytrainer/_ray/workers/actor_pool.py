@@ -18,7 +18,7 @@ from raytrainer._ray.demand import Demand
 from raytrainer._ray.worker_spec import WorkerSpec
 from raytrainer._ray.workers.actor import RemoteWorker
 from raytrainer._ray.workers.handle import ActorLostError, WorkerHandle, finished
-from raytrainer._worker.worker import Heartbeat
+from raytrainer._worker.messages import Heartbeat
 
 log = logging.getLogger(__name__)
 

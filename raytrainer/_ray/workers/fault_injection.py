@@ -12,7 +12,7 @@ from raytrainer._engine.profile import Profile
 from raytrainer._ray.placement import Placement
 from raytrainer._ray.workers.actor_pool import ActorPool
 from raytrainer._ray.workers.worker_group import RayWorkerGroup
-from raytrainer._worker.worker import ProgressReport, StepRange
+from raytrainer._worker.messages import ProgressReport, StepRange
 
 _KINDS = ("kill", "freeze", "drain")
 _SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
@@ -55,11 +55,11 @@ class FaultyWorkerGroup(RayWorkerGroup):
 
     def await_workers(self, count: int, idle: Callable[[], None]) -> None:
         # Start with two workers, or a late one would cause a regrouping that isn't on the schedule.
-        super().await_workers(count if self._generation else max(count, min(2, self.most)), idle)
+        super().await_workers(count if self._generation else max(count, min(2, self.max_size)), idle)
 
     def train(self, steps: StepRange, on_progress: Callable[[ProgressReport], bool]) -> Profile | None:
         if self._due and steps.step >= self._due[0].step:
-            if len(self._group) < min(2, self.most):
+            if len(self._group) < min(2, self.max_size):
                 # A short job would end before the replacement had started, so wait for it and let it join.
                 self._actor_pool.await_available(2, lambda: None)
                 self._newcomer_seen = -math.inf
@@ -67,7 +67,7 @@ class FaultyWorkerGroup(RayWorkerGroup):
             self._inject(self._due.popleft())
         if self._due:
             until_next = max(1, self._due[0].step - steps.step)
-            steps = replace(steps, most_steps=min(steps.most_steps or until_next, until_next))
+            steps = replace(steps, max_steps=min(steps.max_steps or until_next, until_next))
         return super().train(steps, on_progress)
 
     def _inject(self, fault: Fault) -> None:

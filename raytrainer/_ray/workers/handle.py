@@ -8,7 +8,7 @@ from ray.exceptions import OutOfMemoryError, RayActorError
 
 from raytrainer._core.errors import DeviceLostError, TaskError
 from raytrainer._ray.workers.actor import Failure, WorkerAddress
-from raytrainer._worker.worker import Heartbeat
+from raytrainer._worker.messages import Heartbeat
 
 
 class ActorLostError(Exception):

@@ -13,6 +13,7 @@ from raytrainer._core.errors import DamagedError, NonFiniteUpdateError, PeerLost
 from raytrainer._core.settings import Cluster
 from raytrainer._core.storage import Location
 from raytrainer._data.feed import View
+from raytrainer._driver.worker_group import PartWrites
 from raytrainer._engine.profile import Profile
 from raytrainer._ray.placement import Placement
 from raytrainer._ray.workers.actor_pool import ActorPool
@@ -20,13 +21,14 @@ from raytrainer._ray.workers.crashes import CrashLog
 from raytrainer._ray.workers.handle import ActorLostError, WorkerHandle, finished
 from raytrainer._ray.workers.stall import StallWatch
 from raytrainer._worker.activity import last_activity
+from raytrainer._worker.messages import ProgressReport, StepRange
 from raytrainer._worker.snapshots import HeldSnapshot, RankInfo
-from raytrainer._worker.worker import ProgressReport, StepRange, Worker
+from raytrainer._worker.worker import Worker
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_TICK_SECONDS = 0.25  # each tick takes a millisecond or two from a worker on the same machine
+_TICK_SECONDS = 0.25  # Each tick takes a millisecond or two from a worker on the same machine.
 # Workers that start together get ready together, and one regrouping is enough for them all.
 _GATHER_SECONDS = 1.0
 _MOST_DESCRIBED = 3
@@ -34,7 +36,7 @@ _MOST_DESCRIBED = 3
 
 class RayWorkerGroup:
     def __init__(self, actor_pool: ActorPool, placement: Placement, cluster: Cluster) -> None:
-        self.least, self.most, self.device = placement.least, placement.most, placement.device
+        self.min_size, self.max_size, self.device = placement.least, placement.most, placement.device
         self._actor_pool, self._cluster = actor_pool, cluster
         self._group: list[WorkerHandle] = []
         self._calls: dict[Any, WorkerHandle] = {}
@@ -46,7 +48,7 @@ class RayWorkerGroup:
 
     @property
     def ranks(self) -> list[RankInfo]:
-        return [RankInfo(member.place.node, member.leaving) for member in self._group if member.place]
+        return [RankInfo(worker.place.node, worker.leaving) for worker in self._group if worker.place]
 
     def await_workers(self, count: int, idle: Callable[[], None]) -> None:
         self._group = []
@@ -54,25 +56,25 @@ class RayWorkerGroup:
         deadline = time.monotonic() + _GATHER_SECONDS
         while (
             not self._generation
-            and len(self._actor_pool.available) < self.most
+            and len(self._actor_pool.available) < self.max_size
             and time.monotonic() < deadline
         ):
             time.sleep(0.01)
             self._actor_pool.await_available(count, idle)
 
     def form(self, total_steps: int | None, head: View) -> dict[str, Any]:
-        self._group, self._newcomer_seen = self._actor_pool.available[: self.most], None
+        self._group, self._newcomer_seen = self._actor_pool.available[: self.max_size], None
         if not self._group:
             raise WorkersLostError("no worker is left")
         self._generation += 1
         host, size = ray.util.get_node_ip_address(), len(self._group)
-        self._store = serve_store(host)  # on the driver, so that any worker may be lost
+        self._store = serve_store(host)  # It runs on the driver, so that any worker may be lost.
         places = [Rendezvous(host, self._store.port, self._generation, rank, size) for rank in range(size)]
         joiners = zip(self._group, places, strict=True)
         return self._complete({m.actor.call.remote("join", at, total_steps, head): m for m, at in joiners})[0]
 
     def wanted_change(self) -> str | None:
-        if leaving := [member for member in self._group if member.leaving]:
+        if leaving := [worker for worker in self._group if worker.leaving]:
             return f"{leaving[0]} was given notice" + (
                 f", and {len(leaving) - 1} more" if leaving[1:] else ""
             )
@@ -81,15 +83,15 @@ class RayWorkerGroup:
             self._newcomer_seen = None
             return None
         self._newcomer_seen = self._newcomer_seen or time.monotonic()
-        gathered = ready == self.most or time.monotonic() - self._newcomer_seen > _GATHER_SECONDS
+        gathered = ready == self.max_size or time.monotonic() - self._newcomer_seen > _GATHER_SECONDS
         return "more workers became ready" if gathered else None
 
     def each(self, method: Callable[Concatenate[Worker, P], T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
         return self._complete({m.actor.call.remote(method.__name__, *args, **kwargs): m for m in self._group})
 
-    def train(self, span: StepRange, on_progress: Callable[[ProgressReport], bool]) -> Profile | None:
+    def train(self, steps: StepRange, on_progress: Callable[[ProgressReport], bool]) -> Profile | None:
         leader, halting = self._group[0], False
-        self._actor_pool.view = span.view
+        self._actor_pool.view = steps.view
         progress_report = leader.actor.progress_report.remote()
 
         def take_report() -> None:
@@ -101,39 +103,39 @@ class RayWorkerGroup:
                 )
                 if on_progress(answer) and not halting:
                     halting = True
-                    leader.actor.halt.remote(span.number)  # it tells the others within the step
+                    leader.actor.halt.remote(steps.number)  # Rank 0 tells the others within the step.
 
-        profile = self._complete({m.actor.call.remote("train", span): m for m in self._group}, take_report)[0]
-        # One thread answers pulses in order, so between them these two hold all the remaining steps.
+        profile = self._complete({m.actor.call.remote("train", steps): m for m in self._group}, take_report)[
+            0
+        ]
+        # One thread answers these calls in order, so together the two reports hold all the remaining steps.
         for answer in self._complete(
             {progress_report: leader, leader.actor.progress_report.remote(): leader}
         ):
             on_progress(answer)
         return profile
 
-    def begin_save(
-        self, folder: Location, snapshot: HeldSnapshot | None
-    ) -> Callable[[], list[PartRecord] | None]:
-        self.each(Worker.begin_save, folder, snapshot)
-        writes = {member.actor.receipts.remote(): member for member in self._group}
+    def begin_save(self, folder: Location, snapshot: HeldSnapshot | None) -> PartWrites:
+        in_background = all(self.each(Worker.begin_save, folder, snapshot))
+        writes = {worker.actor.written.remote(): worker for worker in self._group}
         written: dict[Any, list[PartRecord]] = {}
 
-        def receipts() -> list[PartRecord] | None:
+        def poll() -> list[PartRecord] | None:
             for ref in finished([ref for ref in writes if ref not in written]):
                 written[ref] = self._fetch(writes[ref], ref)
             return [each for ref in writes for each in written[ref]] if len(written) == len(writes) else None
 
-        return receipts
+        return PartWrites(poll, in_background)
 
     def post_mortem(self) -> str:
         return "".join(
-            f"\nRank {rank} was {doing or 'joining its group'}. {self.crashes.how_it_ended(member)}".rstrip()
-            for rank, member, doing in self._last_lost[:_MOST_DESCRIBED]
+            f"\nRank {rank} was {doing or 'joining its group'}. {self.crashes.how_it_ended(worker)}".rstrip()
+            for rank, worker, doing in self._last_lost[:_MOST_DESCRIBED]
         )
 
     def watch(self) -> None:
         lost = self._actor_pool.update()
-        if any(member in self._group for member in lost):
+        if any(worker in self._group for worker in lost):
             self._break(lost)
 
     def _complete(self, calls: dict[Any, WorkerHandle], tick: Callable[[], None] = lambda: None) -> list[Any]:
@@ -144,51 +146,51 @@ class RayWorkerGroup:
             for ref in (done := finished(list(self._calls), _TICK_SECONDS)):
                 results[ref] = self._fetch(self._calls.pop(ref), ref)
             self.watch()
-            if not done:  # once calls end, the workers stand idle while the driver works
+            if not done:  # Once a call has ended, the driver's work would keep the workers idle.
                 tick()
             if stall.is_deadlock(self._group, list(self._calls.values())):
                 self._break({}, "the workers are alive, but can't reach each other")
         return [results[ref] for ref in calls]
 
-    def _fetch(self, member: WorkerHandle, ref: Any) -> Any:
+    def _fetch(self, worker: WorkerHandle, ref: Any) -> Any:
         try:
-            return member.fetch(ref)
+            return worker.fetch(ref)
         except ActorLostError as loss:
-            self._break({member: str(loss)})
+            self._break({worker: str(loss)})
         except PeerLostError as error:
             self._break({}, f"the workers lost touch with each other ({error})")
-        except (DamagedError, NonFiniteUpdateError):  # the driver goes on, from another state
+        except (DamagedError, NonFiniteUpdateError):  # The driver goes on from another state.
             self._free_survivors({})
             raise
 
     def _break(self, lost: dict[WorkerHandle, str], otherwise: str = "a worker was lost") -> NoReturn:
         self._free_survivors(lost)
-        ranks = {rank: member for rank, member in enumerate(self._group) if member in lost}
-        causes = [f"rank {rank}, {lost[member]}" for rank, member in ranks.items()]
-        self._last_lost = [(rank, member, last_activity(self._store, rank)) for rank, member in ranks.items()]
+        ranks = {rank: worker for rank, worker in enumerate(self._group) if worker in lost}
+        causes = [f"rank {rank}, {lost[worker]}" for rank, worker in ranks.items()]
+        self._last_lost = [(rank, worker, last_activity(self._store, rank)) for rank, worker in ranks.items()]
         self._group = []
         raise WorkersLostError("; ".join(causes) or otherwise)
 
     def _free_survivors(self, lost: dict[WorkerHandle, str]) -> None:
         """Wake the workers that wait for a peer. Adds to `lost` those that don't come free in time."""
-        for member in lost:
-            member.kill()
+        for worker in lost:
+            worker.kill()
         busy, self._calls = self._calls, {}
         busy |= {
-            member.actor.leave.remote(self._generation): member for member in self._group if not member.gone
+            worker.actor.leave.remote(self._generation): worker for worker in self._group if not worker.gone
         }
         deadline = self._actor_pool.time.now + 2 * self._cluster.hang_timeout
-        while busy := {ref: member for ref, member in busy.items() if not member.gone}:
+        while busy := {ref: worker for ref, worker in busy.items() if not worker.gone}:
             for ref in finished(list(busy), _TICK_SECONDS):
-                member = busy.pop(ref)
+                worker = busy.pop(ref)
                 try:
-                    member.fetch(ref)  # raises the user's exception, if that was the first cause
+                    worker.fetch(ref)  # This raises the user's exception, if that was the first cause.
                 except (PeerLostError, DamagedError, NonFiniteUpdateError):
                     pass
                 except ActorLostError as loss:
-                    lost.setdefault(member, str(loss))
-                    member.kill()
-            lost |= {member: why for member, why in self._actor_pool.update().items() if member not in lost}
-            for member in busy.values() if self._actor_pool.time.now > deadline else ():
-                lost.setdefault(member, f"{member} did not come free")
-                member.kill()
+                    lost.setdefault(worker, str(loss))
+                    worker.kill()
+            lost |= {worker: why for worker, why in self._actor_pool.update().items() if worker not in lost}
+            for worker in busy.values() if self._actor_pool.time.now > deadline else ():
+                lost.setdefault(worker, f"{worker} did not come free")
+                worker.kill()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from raytrainer._checkpoint.format import MANIFEST, Checkpoint
-from raytrainer._checkpoint.store import newest_first, step_of
+from raytrainer._checkpoint.names import newest_first, step_of
 from raytrainer._core.storage import Location
 from raytrainer._tracking.mlflow.destination import Destination
 

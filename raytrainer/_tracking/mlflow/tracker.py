@@ -18,7 +18,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from raytrainer._checkpoint.store import RunStore, SupersededError
+from raytrainer._checkpoint.attempts import SupersededError
+from raytrainer._checkpoint.store import RunStore
 from raytrainer._core.errors import CheckpointError
 from raytrainer._core.result import Recovery, Result
 from raytrainer._core.settings import Cluster, Run
@@ -89,7 +90,7 @@ class Tracker(Reporter):
                 importlib.import_module("mlflow.store.tracking.sqlalchemy_store")
 
     def started(self, info: RunInfo) -> None:
-        self._identity, params = info.identity, _params(info.facts)
+        self._identity, params = info.identity, _params(info.fingerprint)
         self._submit("status", lambda run: run.set_status("RUNNING"))
         self._submit("params and tags", lambda run: run.log_params(params, info.step))
         self._set_tag(STORAGE_TAG, str(self._store.folder))
@@ -221,7 +222,7 @@ class Tracker(Reporter):
 
     def _check_claim(self) -> None:
         try:
-            self._store.check_claim()
+            self._store.attempts.check_claim()
         except SupersededError:
             self._stop()
             raise

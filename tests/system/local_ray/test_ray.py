@@ -17,7 +17,7 @@ import torch
 import raytrainer as rt
 from raytrainer._data import opening
 from raytrainer._data.formats.parquet import ParquetFile
-from raytrainer._driver import regrouper as recovery
+from raytrainer._driver import restorer
 from raytrainer._ray import internals
 from raytrainer._ray.data import readers
 from support.files import WRITERS
@@ -93,7 +93,7 @@ def test_a_plain_cluster_has_no_autoscaler_and_no_draining_nodes():
 
 def test_a_newer_driver_gets_the_workers_that_the_older_one_holds(fit, tmp_path, monkeypatch):
     """The older driver runs on a thread, so that both use this Ray."""
-    monkeypatch.setattr(recovery, "_TAKEOVER_SECONDS", 0)
+    monkeypatch.setattr(restorer, "_TAKEOVER_SECONDS", 0)
     run = partial(fit, Mlp, table(), workers=1, resources={"CPU": 2}, name="run", checkpoint_every=10**6)
     training = threading.Event()
     with ThreadPoolExecutor() as threads:

@@ -1,13 +1,14 @@
-"""Gradients to their owners, and new weights back."""
+"""Groups shards into the messages that take gradients to their owners, and new weights back."""
 
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import nn
 
-from raytrainer._comm.buckets import Bucket, goes_direct, make_buckets, publish
+from raytrainer._comm.buckets import Bucket, make_buckets, publish
 from raytrainer._comm.group import Group
-from raytrainer._engine.strategies.replicated.owners import Shard
+from raytrainer._engine.strategies.owners import Shard
+from raytrainer._engine.strategies.replicated.owned_optimizers import laid_out_like
 
 
 class Exchange:
@@ -29,8 +30,8 @@ class Exchange:
         self._weight_buckets = self._bucket(self.shards)
         self._dense_shards = [shard for shard in self.shards if shard.name in self.dense]
         self.buckets = self._bucket(self._dense_shards)
-        self.direct = goes_direct(group, self.buckets, group.shared_gradients)
-        self._inboxes: dict[tuple[Bucket, int], torch.Tensor] = {}
+        self.last_bucket = {shard.name: bucket for bucket in self.buckets for shard in self.shards_in(bucket)}
+        """For each dense parameter, the last bucket that holds a part of it."""
 
     def shards_in(self, bucket: Bucket) -> list[Shard]:
         return [self._dense_shards[position] for position in bucket.members]
@@ -42,11 +43,9 @@ class Exchange:
     def unpack(self, bucket: Bucket, flat: torch.Tensor) -> dict[Shard, torch.Tensor]:
         return dict(zip(self.shards_in(bucket), bucket.unpack(flat), strict=True))
 
-    def inbox(self, bucket: Bucket, slot: int) -> torch.Tensor:
-        """A receive buffer on the CPU. It is kept, since fresh pages cost more than the copy."""
-        if (bucket, slot) not in self._inboxes:
-            self._inboxes[bucket, slot] = bucket.empty(torch.device("cpu"))
-        return self._inboxes[bucket, slot]
+    def laid_out(self, shard: Shard, gradient: torch.Tensor) -> torch.Tensor:
+        """The gradient in the memory layout of its weight."""
+        return laid_out_like(shard.of(self.parameters[shard.name].detach()), gradient)
 
     def publish_weights(self, updated: Collection[str]) -> None:
         if self.group.size > 1:

@@ -7,133 +7,137 @@ from typing import Any
 import numpy as np
 import torch
 
+from raytrainer._checkpoint.resume import Changes
 from raytrainer._core.errors import TaskError
-from raytrainer._core.state import Changes, Key, Rows, SavedState, State, Want
+from raytrainer._core.state import Key, Rows, SavedState, State, Want
 from raytrainer._engine.batches import move
 from raytrainer._engine.description import IMPLEMENTATION_CHOICES
 from raytrainer._engine.introspection import is_dense, is_scalar
 from raytrainer._engine.optim.named import NamedOptimizer
+from raytrainer._engine.strategies.owners import Shard
 from raytrainer._engine.strategies.replicated.owned_optimizers import OwnedOptimizers, laid_out_like
-from raytrainer._engine.strategies.replicated.owners import Shard
 
-_OF_THIS_WORKER = ("params", "param_names", *IMPLEMENTATION_CHOICES)
+_LOCAL_SETTINGS = ("params", "param_names", *IMPLEMENTATION_CHOICES)
 _LEAST_CHUNK_BYTES, _MOST_CHUNKS = 1 << 20, 16
 _TRAINING_WEIGHTS = "training_weights"
 
 
-def owned_state(optimizers: OwnedOptimizers, slot: NamedOptimizer) -> State:
+def owned_state(owned: OwnedOptimizers, named: NamedOptimizer) -> State:
     """What the optimizer holds for each shard that this worker owns."""
     state: State = {}
-    by_position, positions = slot.optimizer.state_dict().get("state", {}), _positions(slot)
-    for shard, target in optimizers.owned.items():
+    by_position, positions = named.optimizer.state_dict().get("state", {}), _positions(named)
+    for shard, target in owned.tensors.items():
         # A wrapper's `state_dict` gives the state of the optimizer inside it.
         fields = by_position.get(positions.get(id(target)), {})
         for field, value in fields.items():
             if shard.rows is not None and not _is_per_element(value, target) and not _is_one_number(value):
                 raise TaskError(
-                    f"{type(slot.optimizer).__name__} declares shard_by='element', but its state {field!r} is neither "
+                    f"{type(named.optimizer).__name__} declares shard_by='element', but its state {field!r} is neither "
                     "one number nor shaped like the parameter. Declare shard_by='tensor'."
                 )
-            _add(state, ("optimizer", slot.name, shard.name, field), value, optimizers, shard)
+            _add(state, ("optimizer", named.name, shard.name, field), value, owned, shard)
     return state
 
 
-def training_weights(optimizers: OwnedOptimizers, weights: Mapping[Shard, torch.Tensor]) -> State:
+def training_weights(owned: OwnedOptimizers, weights: Mapping[Shard, torch.Tensor]) -> State:
     """The weights that an optimizer's `eval()` has replaced in the model."""
     state: State = {}
     for shard, weight in weights.items():
-        _add(state, (_TRAINING_WEIGHTS, shard.name), weight, optimizers, shard)
+        _add(state, (_TRAINING_WEIGHTS, shard.name), weight, owned, shard)
     return state
 
 
-def shared_state(optimizers: OwnedOptimizers, slot: NamedOptimizer) -> dict[str, Any]:
-    """What belongs to no one parameter. In sharded mode all workers have the same."""
-    whole = slot.optimizer.state_dict()
-    groups = [{k: v for k, v in group.items() if k not in _OF_THIS_WORKER} for group in whole["param_groups"]]
+def shared_state(owned: OwnedOptimizers, named: NamedOptimizer) -> dict[str, Any]:
+    """The state that belongs to no single parameter. In sharded mode it is the same on all workers."""
+    whole = named.optimizer.state_dict()
+    groups = [{k: v for k, v in group.items() if k not in _LOCAL_SETTINGS} for group in whole["param_groups"]]
     return {
-        "updates": slot.updates,
-        "epochs": slot.epochs,
+        "updates": named.updates,
+        "epochs": named.epochs,
         # Functions and other code among the settings come from configure_optimizers again.
         "groups": [{key: value for key, value in group.items() if not callable(value)} for group in groups],
-        "counters": sorted(slot.counters),
-        "shared_state": {k: v for k, v in slot.optimizer.state.items() if not isinstance(k, torch.Tensor)},
+        "counters": sorted(named.counters),
+        "shared_state": {k: v for k, v in named.optimizer.state.items() if not isinstance(k, torch.Tensor)},
         "extras": {key: value for key, value in whole.items() if key not in ("state", "param_groups")},
-        "attributes": {k: v for k, v in optimizers.changed_attributes(slot).items() if is_scalar(v)},
-        "scheduler": slot.scheduler and slot.scheduler.state_dict(),
+        "attributes": {k: v for k, v in owned.changed_attributes(named).items() if is_scalar(v)},
+        "scheduler": named.scheduler and named.scheduler.state_dict(),
     }
 
 
 def restore(
-    optimizers: OwnedOptimizers,
-    slot: NamedOptimizer,
+    owned: OwnedOptimizers,
+    named: NamedOptimizer,
     shared: dict[str, Any],
     saved: SavedState,
     changes: Changes,
 ) -> None:
     """All workers call this together."""
-    changed = changes.affect(f"optimizer.{slot.name}.")
-    if f"optimizer.{slot.name}.class" not in changes.names:
-        _restore_optimizer(optimizers, slot, shared, saved, changes)
-        if slot.has_modes and saved.under(_TRAINING_WEIGHTS):
-            optimizers.start_training([slot], _read_training_weights(optimizers, slot, saved))
-    if changed:  # the new schedule, as if it had run from the start; the next step adds the epochs
-        slot.advance_to(updates=shared["updates"])
-        for value in changes.monitored if slot.follows_validation else ():
-            slot.scheduler.step(value)
+    changed = changes.optimizer(named.name)
+    if not changes.optimizer_class(named.name):
+        _restore_optimizer(owned, named, shared, saved, changes)
+        if named.has_modes and saved.under(_TRAINING_WEIGHTS):
+            owned.start_training([named], _read_training_weights(owned, named, saved))
+    if changed:  # Replay the new schedule from the start. The next step adds the epochs.
+        named.advance_to(updates=shared["updates"])
+        for value in changes.monitored if named.follows_validation else ():
+            named.scheduler.step(value)
     else:
-        slot.updates, slot.epochs = shared["updates"], shared.get("epochs", 0)
-        if slot.scheduler is not None:
-            slot.scheduler.load_state_dict(shared["scheduler"])
-    if slot.follows_validation and changes.new_yardstick:
-        slot.scheduler.best, slot.scheduler.num_bad_epochs = slot.scheduler.mode_worse, 0
+        named.updates, named.epochs = shared["updates"], shared.get("epochs", 0)
+        if named.scheduler is not None:
+            named.scheduler.load_state_dict(shared["scheduler"])
+    if named.follows_validation and changes.monitored_metric:
+        named.scheduler.best, named.scheduler.num_bad_epochs = named.scheduler.mode_worse, 0
 
 
 def _restore_optimizer(
-    optimizers: OwnedOptimizers,
-    slot: NamedOptimizer,
+    owned: OwnedOptimizers,
+    named: NamedOptimizer,
     shared: dict[str, Any],
     saved: SavedState,
     changes: Changes,
 ) -> None:
-    optimizer, owned = slot.optimizer, _read_owned_state(optimizers, slot, saved)
+    optimizer, by_position = named.optimizer, _read_owned_state(owned, named, saved)
     whole = optimizer.state_dict() | shared["extras"]
     # torch takes an array for a container, and fails to rebuild it.
     loadable = {
-        at: {k: v for k, v in each.items() if not isinstance(v, np.ndarray)} for at, each in owned.items()
+        at: {k: v for k, v in each.items() if not isinstance(v, np.ndarray)}
+        for at, each in by_position.items()
     }
     whole["state"] = whole.get("state", {}) | shared["shared_state"] | loadable
-    slot.counters = set(shared.get("counters", ()))
-    changed = changes.affect(f"optimizer.{slot.name}.")
+    named.counters = set(shared.get("counters", ()))
+    changed = changes.optimizer(named.name)
     for group, settings in zip(whole["param_groups"], shared["groups"], strict=not changed):
-        group.update({key: value for key, value in settings.items() if not changed or key in slot.counters})
+        group.update({key: value for key, value in settings.items() if not changed or key in named.counters})
     optimizer.load_state_dict(whole)
     vars(optimizer).update(shared.get("attributes", {}))
-    _undo_casts(slot, owned, new_model=changes.affect("model."))
+    _undo_casts(named, by_position, new_model=changes.model)
 
 
-def _undo_casts(slot: NamedOptimizer, owned: Mapping[int, Mapping[Any, Any]], *, new_model: bool) -> None:
-    """`load_state_dict` gives each tensor its parameter's type, which rounds a float32 copy, and garbles text."""
-    loaded, parameters = slot.optimizer.state_dict().get("state", {}), slot.parameters
-    for position, fields in owned.items():
+def _undo_casts(
+    named: NamedOptimizer, by_position: Mapping[int, Mapping[Any, Any]], *, new_model: bool
+) -> None:
+    """Put back what `load_state_dict` has altered: it casts tensors to their parameter's type, and garbles text."""
+    loaded, parameters = named.optimizer.state_dict().get("state", {}), named.parameters
+    for position, fields in by_position.items():
         live = loaded.get(position, {})
         for field, value in fields.items():
             if not isinstance(value, torch.Tensor):
                 if not isinstance(value, int | float):
                     live[field] = move(value, parameters[position].device)
-            elif field in live and value.dtype != live[field].dtype and not (new_model and slot.is_torchs):
+            elif field in live and value.dtype != live[field].dtype and not (new_model and named.is_builtin):
                 live[field] = value.to(live[field].device)
 
 
 def _read_owned_state(
-    optimizers: OwnedOptimizers, slot: NamedOptimizer, saved: SavedState
+    owned: OwnedOptimizers, named: NamedOptimizer, saved: SavedState
 ) -> dict[int, dict[Any, Any]]:
     """By position among the optimizer's parameters, as `load_state_dict` wants it."""
-    positions = _positions(slot)
+    positions = _positions(named)
     fields: list[tuple[torch.Tensor, Want, bool]] = []
-    for shard, target in optimizers.owned.items():
-        shape = optimizers.parameter(shard.name).shape
+    for shard, target in owned.tensors.items():
+        shape = owned.parameter(shard.name).shape
         if id(target) in positions and saved.shape(("model", shard.name)) in (None, shape):
-            for key in saved.under("optimizer", slot.name, shard.name):
+            for key in saved.under("optimizer", named.name, shard.name):
                 per_element = saved.shape(key) == shape
                 fields.append((target, (key, shard.rows if per_element else None), per_element))
     values = saved.fetch([want for _, want, _ in fields])
@@ -146,35 +150,35 @@ def _read_owned_state(
 
 
 def _read_training_weights(
-    optimizers: OwnedOptimizers, slot: NamedOptimizer, saved: SavedState
+    owned: OwnedOptimizers, named: NamedOptimizer, saved: SavedState
 ) -> dict[Shard, torch.Tensor]:
     wanted: dict[Shard, Want] = {
         shard: (key, shard.rows)
-        for shard in optimizers.owned_of([slot])
-        if saved.shape(key := (_TRAINING_WEIGHTS, shard.name)) == optimizers.parameter(shard.name).shape
+        for shard in owned.owned_of([named])
+        if saved.shape(key := (_TRAINING_WEIGHTS, shard.name)) == owned.parameter(shard.name).shape
     }
     values = saved.fetch(list(wanted.values()))
     return {shard: values[want] for shard, want in wanted.items()}
 
 
-def _add(state: State, key: Key, value: Any, optimizers: OwnedOptimizers, shard: Shard) -> None:
-    per_element = _is_per_element(value, optimizers.owned[shard])
+def _add(state: State, key: Key, value: Any, owned: OwnedOptimizers, shard: Shard) -> None:
+    per_element = _is_per_element(value, owned.tensors[shard])
     if per_element and (shard.rows is not None or value.nbytes >= 2 * _LEAST_CHUNK_BYTES):
-        rows = state.setdefault(key, Rows(len(optimizers.parameter(shard.name))))
+        rows = state.setdefault(key, Rows(len(owned.parameter(shard.name))))
         rows.parts.update(_chunks(value, shard.rows.start if shard.rows else 0))
     elif shard.rows is None or shard.rows.start == 0:
         state[key] = value
 
 
 def _chunks(tensor: torch.Tensor, first_row: int) -> dict[int, torch.Tensor]:
-    """A chunk is read whole, so a worker that later owns a few rows must not find them in one large one."""
+    """Chunks are read whole. Small ones let a worker that later owns a few rows read little more than those."""
     count = max(1, min(_MOST_CHUNKS, tensor.nbytes // _LEAST_CHUNK_BYTES))
     rows = -(-len(tensor) // count)
     return {first_row + start: tensor[start : start + rows] for start in range(0, len(tensor), rows)}
 
 
-def _positions(slot: NamedOptimizer) -> dict[int | None, int]:
-    return {id(parameter): index for index, parameter in enumerate(slot.parameters)}
+def _positions(named: NamedOptimizer) -> dict[int | None, int]:
+    return {id(parameter): index for index, parameter in enumerate(named.parameters)}
 
 
 def _is_per_element(value: Any, target: torch.Tensor) -> bool:

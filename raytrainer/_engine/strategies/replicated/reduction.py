@@ -1,6 +1,7 @@
 """Adds up one step's gradients over micro-batches and workers, at their owners."""
 
 import threading
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -10,43 +11,41 @@ import torch
 from torch import nn
 
 from raytrainer._comm.buckets import Bucket
-from raytrainer._comm.group import Work
+from raytrainer._comm.reducers import start_reducer
 from raytrainer._comm.rounds import Round
 from raytrainer._core.errors import TaskError
+from raytrainer._engine.strategies.base import Gradients, Reduced
 from raytrainer._engine.strategies.replicated import sparse
 from raytrainer._engine.strategies.replicated.exchange import Exchange
-from raytrainer._engine.strategies.replicated.owners import Shard
 
-Gradients = dict[Shard, torch.Tensor]
-_Subtrees = dict[range, torch.Tensor]
+_SubtreeSums = dict[range, torch.Tensor]
 """One bucket's sums, by the micro-batches that each covers."""
 
 
-class Reduction:
-    """Call `backward` for each of this worker's micro-batches in order, then `finish`."""
+class _BaseReduction(ABC):
+    """Sums the sparse gradients. A subclass sums the dense ones."""
 
     def __init__(self, exchange: Exchange, shares: Sequence[range]) -> None:
-        self.used: set[str] = set()
-        """The parameters that got a gradient here. No gradient is not a zero gradient."""
         self._exchange, self._group, self._shares = exchange, exchange.group, shares
-        self._messages = Round(self._group, self._group.shared_gradients)
+        self._used: set[str] = set()
         self._sparse: dict[str, list[torch.Tensor]] = defaultdict(list)
 
     def backward(self, loss: torch.Tensor | None, index: int) -> None:
-        self._add(loss, index)
+        self._backward(loss, index)
         for name, gradient in _take_gradients(self._exchange.sparse).items():
             self._sparse[name].append(gradient)
-            self.used.add(name)
+            self._used.add(name)
 
-    def finish(self) -> Gradients:
-        """The whole step's gradient for each shard that this worker owns."""
-        return self._finish() | self._finish_sparse()
+    def finish(self) -> Reduced:
+        sums = self._finish_dense() | self._finish_sparse()
+        gradients = {shard: self._exchange.laid_out(shard, total) for shard, total in sums.items()}
+        return Reduced(gradients, list(self._exchange.parameters), self._used)
 
-    def _add(self, loss: torch.Tensor | None, index: int) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _backward(self, loss: torch.Tensor | None, index: int) -> None: ...
 
-    def _finish(self) -> Gradients:
-        raise NotImplementedError
+    @abstractmethod
+    def _finish_dense(self) -> Gradients: ...
 
     def _finish_sparse(self) -> Gradients:
         exchange = self._exchange
@@ -64,31 +63,22 @@ class Reduction:
         return {shard: total for shard, total in sums.items() if total is not None}
 
 
-class OverlappedReduction(Reduction):
-    """Over a network, sends each bucket once the last backward pass has filled it and all before it."""
+class OverlappedReduction(_BaseReduction):
+    """Sends each bucket as soon as the last backward pass has filled it and all buckets before it."""
 
     def __init__(self, exchange: Exchange, shares: Sequence[range]) -> None:
         super().__init__(exchange, shares)
+        senders = [rank for rank, share in enumerate(shares) if share]
+        self._reducer = start_reducer(self._group, exchange.buckets, senders)
         self._lock = threading.Lock()
         self._ready: set[str] = set()
         self._sent = 0
-        self._works: list[Work] = []
-        self._mine: dict[Bucket, torch.Tensor] = {}
-        self._awaited: list[Bucket] = []
-        if exchange.direct:
-            self._expect([peer for peer in self._group.peers if shares[peer]])
 
-    def _expect(self, peers: list[int]) -> None:
-        for tag, bucket in enumerate(self._exchange.buckets, start=1):
-            for peer in peers if bucket.owner == self._group.rank else ():
-                self._messages.expect(bucket, peer, tag, partial(self._exchange.inbox, bucket, peer))
-                self._awaited.append(bucket)
-
-    def _add(self, loss: torch.Tensor | None, index: int) -> None:
+    def _backward(self, loss: torch.Tensor | None, index: int) -> None:
         if loss is None:
             return
         group = self._group
-        # Writing to a board is this thread's own work, so hooks would hide nothing and only cost time.
+        # This thread copies to shared memory itself, so there would be nothing to overlap.
         overlap = group.size > 1 and not group.shared_gradients and index == self._shares[group.rank][-1]
         hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, name))
@@ -101,7 +91,7 @@ class OverlappedReduction(Reduction):
                 hook.remove()
 
     def _on_gradient(self, name: str, _: torch.Tensor) -> None:
-        with self._lock:  # autograd runs the hooks of each device on a thread of its own
+        with self._lock:  # Autograd runs each device's hooks on a thread of its own.
             if name in self._ready:
                 raise TaskError(
                     f"The gradient of {name} arrived twice in one backward pass, after the first was due to "
@@ -111,45 +101,39 @@ class OverlappedReduction(Reduction):
             self._send_ready()
 
     def _send_ready(self) -> None:
-        """Only ever in the one fixed order: NCCL pairs messages by their order alone."""
-        exchange, group = self._exchange, self._group
+        """Send the filled buckets in their fixed order, since NCCL pairs messages by their order alone."""
+        exchange = self._exchange
         while self._sent < len(exchange.buckets):
             bucket = exchange.buckets[self._sent]
             names = [shard.name for shard in exchange.shards_in(bucket)]
             if not self._ready.issuperset(names):
                 return
             self._sent += 1
-            flat = exchange.pack(bucket, self._dense_gradients(names))
-            if bucket.owner == group.rank:
-                self._mine[bucket] = flat
-            if not exchange.direct:
-                self._works.append(group.reduce(flat, bucket.owner))
-            elif bucket.owner != group.rank and self._shares[group.rank]:
-                self._messages.send(flat, [bucket.owner], tag=self._sent)
+            self._reducer.add(bucket, exchange.pack(bucket, self._dense_gradients(names)))
+            for name in names:
+                if exchange.last_bucket[name] is bucket:  # Its memory is freed as soon as it has been sent.
+                    exchange.dense[name].grad = None
 
     def _dense_gradients(self, names: Sequence[str]) -> dict[str, torch.Tensor]:
         found = {name: self._exchange.dense[name].grad for name in names}
         gradients = {name: _dense(gradient) for name, gradient in found.items() if gradient is not None}
-        self.used.update(gradients)
+        self._used.update(gradients)
         return gradients
 
-    def _finish(self) -> Gradients:
+    def _finish_dense(self) -> Gradients:
         exchange = self._exchange
         if self._group.size == 1:
             gradients = self._dense_gradients(list(exchange.dense))
             return {shard: gradients[shard.name] for shard in exchange.shards if shard.name in gradients}
         self._ready.update(exchange.dense)
         self._send_ready()
-        for bucket, arrival in zip(self._awaited, self._messages.finish(), strict=True):
-            self._mine[bucket] += arrival
-        self._group.wait(self._works)
         sums: Gradients = {}
-        for bucket, flat in self._mine.items():
+        for bucket, flat in self._reducer.finish().items():
             sums |= exchange.unpack(bucket, flat)
         return sums
 
 
-class TreeReduction(Reduction):
+class TreeReduction(_BaseReduction):
     """Adds micro-batches along one fixed binary tree, so the bits don't depend on who computed which.
 
     Each worker sends the sums of the subtrees that it covers whole, and the owner completes the tree.
@@ -157,22 +141,22 @@ class TreeReduction(Reduction):
 
     def __init__(self, exchange: Exchange, shares: Sequence[range]) -> None:
         super().__init__(exchange, shares)
-        self._subtrees: list[tuple[range, dict[str, torch.Tensor]]] = []
+        self._sums: list[tuple[range, dict[str, torch.Tensor]]] = []
 
-    def _add(self, loss: torch.Tensor | None, index: int) -> None:
+    def _backward(self, loss: torch.Tensor | None, index: int) -> None:
         if loss is not None:
             loss.backward()
-        span = range(index, index + 1)
+        subtree = range(index, index + 1)
         sums = {name: _dense(gradient) for name, gradient in _take_gradients(self._exchange.dense).items()}
-        self.used.update(sums)
-        while self._subtrees and _are_siblings(self._subtrees[-1][0], span):
-            left_span, left = self._subtrees.pop()
+        self._used.update(sums)
+        while self._sums and _are_siblings(self._sums[-1][0], subtree):
+            left_subtree, left = self._sums.pop()
             for name, gradient in sums.items():
                 left[name] = left[name].add_(gradient) if name in left else gradient
-            span, sums = range(left_span.start, span.stop), left
-        self._subtrees.append((span, sums))
+            subtree, sums = range(left_subtree.start, subtree.stop), left
+        self._sums.append((subtree, sums))
 
-    def _finish(self) -> Gradients:
+    def _finish_dense(self) -> Gradients:
         exchange, leaves = self._exchange, self._shares[-1].stop
         sums: Gradients = {}
         for device in dict.fromkeys(bucket.device for bucket in exchange.buckets):
@@ -180,66 +164,68 @@ class TreeReduction(Reduction):
             collect = (
                 self._by_messages if device.type == "cpu" or self._group.size == 1 else self._by_all_to_all
             )
-            for bucket, subtrees in collect(buckets):
-                root = _tree_total(subtrees, range(1 << (leaves - 1).bit_length()), leaves)
+            for bucket, known in collect(buckets):
+                root = _tree_total(known, range(1 << (leaves - 1).bit_length()), leaves)
                 # Adding 0.0 turns -0.0, which only survives where no zeros were sent, into 0.0. It also copies
                 # each gradient out of its bucket: a CUDA reduction's bits depend on how its input is aligned.
                 sums |= {shard: gradient + 0.0 for shard, gradient in exchange.unpack(bucket, root).items()}
         return sums
 
-    def _by_messages(self, buckets: Sequence[Bucket]) -> Iterator[tuple[Bucket, _Subtrees]]:
+    def _by_messages(self, buckets: Sequence[Bucket]) -> Iterator[tuple[Bucket, _SubtreeSums]]:
         exchange, group = self._exchange, self._group
-        spans = [(rank, span) for rank, share in enumerate(self._shares) for span in whole_subtrees(share)]
-        own = dict(self._subtrees)
-        awaited, parts = [], defaultdict[Bucket, _Subtrees](dict)
+        subtrees = [
+            (rank, subtree) for rank, share in enumerate(self._shares) for subtree in whole_subtrees(share)
+        ]
+        own, messages = dict(self._sums), Round(group, group.shared_gradients)
+        awaited, parts = [], defaultdict[Bucket, _SubtreeSums](dict)
         for number, bucket in enumerate(buckets):
-            for slot, (rank, span) in enumerate(spans):
-                tag = 1 + number * len(spans) + slot
+            for position, (rank, subtree) in enumerate(subtrees):
+                tag = 1 + number * len(subtrees) + position
                 if bucket.owner == rank == group.rank:
-                    parts[bucket][span] = exchange.pack(bucket, own[span])
+                    parts[bucket][subtree] = exchange.pack(bucket, own[subtree])
                 elif rank == group.rank:
-                    self._messages.send(exchange.pack(bucket, own[span]), [bucket.owner], tag)
+                    messages.send(exchange.pack(bucket, own[subtree]), [bucket.owner], tag)
                 elif bucket.owner == group.rank:
-                    self._messages.expect(bucket, rank, tag, partial(exchange.inbox, bucket, slot))
-                    awaited.append((bucket, span))
-        for (bucket, span), arrival in zip(awaited, self._messages.finish(), strict=True):
-            parts[bucket][span] = arrival
+                    messages.expect(bucket, rank, tag, bucket.empty)
+                    awaited.append((bucket, subtree))
+        for (bucket, subtree), arrival in zip(awaited, messages.finish(), strict=True):
+            parts[bucket][subtree] = arrival
         yield from parts.items()
 
-    def _by_all_to_all(self, buckets: Sequence[Bucket]) -> Iterator[tuple[Bucket, _Subtrees]]:
+    def _by_all_to_all(self, buckets: Sequence[Bucket]) -> Iterator[tuple[Bucket, _SubtreeSums]]:
         """Each collective brings every owner one bucket, so all links are busy and few copies are held."""
         exchange, group = self._exchange, self._group
-        spans = list(map(whole_subtrees, self._shares))
+        subtrees = list(map(whole_subtrees, self._shares))
         owned = [[bucket for bucket in buckets if bucket.owner == rank] for rank in range(group.size)]
         for turn in zip_longest(*owned):
-            outgoing = [[exchange.pack(b, sums) for _, sums in self._subtrees] if b else [] for b in turn]
+            outgoing = [[exchange.pack(b, sums) for _, sums in self._sums] if b else [] for b in turn]
             if mine := turn[group.rank]:
-                incoming = [[mine.numel] * len(each) for each in spans]
+                incoming = [[mine.numel] * len(each) for each in subtrees]
                 arrivals = group.all_to_all(outgoing, incoming, mine.dtype, mine.device)
-                yield mine, dict(zip(chain(*spans), arrivals, strict=True))
+                yield mine, dict(zip(chain(*subtrees), arrivals, strict=True))
             else:
                 group.all_to_all(outgoing, [[]] * group.size, torch.uint8, buckets[0].device)
 
 
 def whole_subtrees(share: range) -> list[range]:
     """Cover `share` with the fewest nodes of the binary tree over all micro-batches."""
-    spans: list[range] = []
+    subtrees: list[range] = []
     for index in share:
-        span = range(index, index + 1)
-        while spans and _are_siblings(spans[-1], span):
-            span = range(spans.pop().start, span.stop)
-        spans.append(span)
-    return spans
+        subtree = range(index, index + 1)
+        while subtrees and _are_siblings(subtrees[-1], subtree):
+            subtree = range(subtrees.pop().start, subtree.stop)
+        subtrees.append(subtree)
+    return subtrees
 
 
 def _are_siblings(left: range, right: range) -> bool:
     return len(left) == len(right) and left.start % (2 * len(left)) == 0
 
 
-def _tree_total(known: Mapping[range, torch.Tensor], span: range, leaves: int) -> torch.Tensor:
-    if span in known:
-        return known[span]
-    left, right = span[: len(span) // 2], span[len(span) // 2 :]
+def _tree_total(known: Mapping[range, torch.Tensor], subtree: range, leaves: int) -> torch.Tensor:
+    if subtree in known:
+        return known[subtree]
+    left, right = subtree[: len(subtree) // 2], subtree[len(subtree) // 2 :]
     total = _tree_total(known, left, leaves)
     return total.add_(_tree_total(known, right, leaves)) if right.start < leaves else total
 

@@ -1,6 +1,6 @@
-"""Who receives each gradient, holds its optimizer state and updates it. Pure functions.
+"""Assigns each parameter an owner: the worker that sums its gradient, holds its optimizer state and updates it.
 
-The two optimizer modes differ in nothing but this table.
+The modes "main" and "sharded" differ only in this assignment.
 """
 
 import heapq
@@ -11,7 +11,7 @@ from itertools import groupby, pairwise
 
 import torch
 
-# No piece exceeds this part of a worker's fair share if it can be cut, which bounds the imbalance.
+# Large tensors are cut so that a worker's share has at least this many pieces, which keeps the shares even.
 _PIECES_PER_SHARE = 8
 
 

@@ -1,0 +1,128 @@
+"""Sums each bucket at its owner, by the quickest transport that the group has."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+from raytrainer._comm.buckets import Bucket, goes_direct
+from raytrainer._comm.group import Group, Work
+from raytrainer._comm.rounds import Round
+
+_MAX_BYTES_IN_FLIGHT = 64 << 20
+
+
+class Reducer(Protocol):
+    """All workers `add` the same buckets in the same order, and then call `finish`."""
+
+    def add(self, bucket: Bucket, flat: torch.Tensor) -> None:
+        """Contribute this worker's values. The reducer may overwrite them."""
+
+    def finish(self) -> dict[Bucket, torch.Tensor]:
+        """Return the sums of the buckets that this worker owns."""
+
+
+def start_reducer(group: Group, buckets: Sequence[Bucket], senders: Sequence[int]) -> Reducer:
+    """The ranks that are not among `senders` contribute only zeros."""
+    if not goes_direct(group, buckets, group.shared_gradients):
+        return _CollectiveReducer(group)
+    return (_SharedMemoryReducer if group.shared_gradients else _PointToPointReducer)(group, senders)
+
+
+class _CollectiveReducer:
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._works: list[Work] = []
+        self._sums: dict[Bucket, torch.Tensor] = {}
+
+    def add(self, bucket: Bucket, flat: torch.Tensor) -> None:
+        self._works.append(self._group.reduce(flat, bucket.owner))
+        if bucket.owner == self._group.rank:
+            self._sums[bucket] = flat
+
+    def finish(self) -> dict[Bucket, torch.Tensor]:
+        self._group.wait(self._works)
+        self._works.clear()
+        return self._sums
+
+
+class _SharedMemoryReducer:
+    def __init__(self, group: Group, senders: Sequence[int]) -> None:
+        self._rank, self._senders = group.rank, senders
+        self._round = Round(group, group.shared_gradients)
+        self._added = 0
+        self._sums: dict[Bucket, torch.Tensor] = {}
+        self._awaited: list[Bucket] = []
+
+    def add(self, bucket: Bucket, flat: torch.Tensor) -> None:
+        self._added += 1
+        if bucket.owner == self._rank:
+            self._sums[bucket] = flat
+            for peer in (rank for rank in self._senders if rank != self._rank):
+                self._round.expect(bucket, peer, self._added, bucket.empty)
+                self._awaited.append(bucket)
+        elif self._rank in self._senders:
+            self._round.send(flat, [bucket.owner], self._added)
+
+    def finish(self) -> dict[Bucket, torch.Tensor]:
+        for bucket, arrival in zip(self._awaited, self._round.finish(), strict=True):
+            self._sums[bucket] += arrival
+        return self._sums
+
+
+class _Transfer(NamedTuple):
+    """One bucket's messages, while they are under way."""
+
+    bucket: Bucket
+    flat: torch.Tensor
+    inboxes: list[torch.Tensor]
+    works: list[Work]
+
+    @property
+    def nbytes(self) -> int:
+        return self.flat.nbytes * max(1, len(self.inboxes))
+
+
+class _PointToPointReducer:
+    """Limits the bytes in flight, so that sent gradients and receive buffers are freed during the backward pass.
+
+    The waits can't deadlock. A worker only waits for buckets that it has added, and the worker that has added
+    the fewest finds all of those added by its peers.
+    """
+
+    def __init__(self, group: Group, senders: Sequence[int]) -> None:
+        self._group, self._senders = group, senders
+        self._added = self._bytes_in_flight = 0
+        self._in_flight: deque[_Transfer] = deque()
+        self._sums: dict[Bucket, torch.Tensor] = {}
+
+    def add(self, bucket: Bucket, flat: torch.Tensor) -> None:
+        group, transfer = self._group, _Transfer(bucket, flat, [], [])
+        self._added += 1
+        if bucket.owner == group.rank:
+            for peer in (rank for rank in self._senders if rank != group.rank):
+                transfer.inboxes.append(bucket.empty())
+                transfer.works.append(group.receive(transfer.inboxes[-1], peer, tag=self._added))
+        elif group.rank in self._senders:
+            transfer.works.append(group.send(flat, bucket.owner, tag=self._added))
+        self._in_flight.append(transfer)
+        self._bytes_in_flight += transfer.nbytes
+        while self._bytes_in_flight > _MAX_BYTES_IN_FLIGHT and len(self._in_flight) > 1:
+            self._complete(1)
+
+    def finish(self) -> dict[Bucket, torch.Tensor]:
+        self._complete(len(self._in_flight))
+        return self._sums
+
+    def _complete(self, count: int) -> None:
+        transfers = [self._in_flight.popleft() for _ in range(count)]
+        self._group.wait([work for transfer in transfers for work in transfer.works])
+        for transfer in transfers:
+            self._bytes_in_flight -= transfer.nbytes
+            if transfer.bucket.owner == self._group.rank:
+                # The sum goes into an inbox, since `flat` may be a slice that keeps a whole gradient in memory.
+                total = transfer.flat
+                for inbox in transfer.inboxes:
+                    total = inbox.add_(total)
+                self._sums[transfer.bucket] = total

@@ -1,0 +1,68 @@
+"""The interface between a step and the way in which the workers divide the training state."""
+
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from raytrainer._checkpoint.resume import Changes
+from raytrainer._core.state import SavedState, State
+from raytrainer._engine.optim.named import NamedOptimizer
+from raytrainer._engine.strategies.owners import Shard
+
+Gradients = dict[Shard, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """One worker's view of a step's gradients, once they are summed."""
+
+    gradients: Gradients
+    """The sum over all micro-batches, for each shard that this worker owns."""
+    trainable: Sequence[str]
+    """The parameters that could have got a gradient, in the same order on all workers."""
+    used: Collection[str]
+    """Those that got one from this worker's micro-batches. An optimizer treats no gradient unlike a zero one."""
+
+
+class Reduction(Protocol):
+    """Sums gradients over micro-batches and workers."""
+
+    def backward(self, loss: torch.Tensor | None, index: int) -> None:
+        """Run the backward pass of the step's micro-batch `index`. Call it for each of this worker's, in order."""
+
+    def finish(self) -> Reduced:
+        """Wait for the other workers' gradients."""
+
+
+class Strategy(Protocol):
+    """All workers call each method together, except for `owned_weights`."""
+
+    def reduce(self, optimizers: Sequence[NamedOptimizer], shares: Sequence[range]) -> Reduction:
+        """Start to sum the gradients of these optimizers' parameters. `shares` has each rank's micro-batches."""
+
+    def update(self, optimizers: Sequence[NamedOptimizer], gradients: Gradients) -> None:
+        """Step the optimizers on the shards that this worker owns."""
+
+    def publish(self, updated: Collection[str]) -> None:
+        """After `update`, bring the new values of the `updated` parameters to the workers that need them."""
+
+    def capture(self) -> State:
+        """Return this worker's share of the weights and the optimizer state, without copying any tensor."""
+
+    def restore(self, saved: SavedState, changes: Changes) -> None:
+        """Load what `capture` returned under any strategy and any worker count."""
+
+    def evaluating(self) -> AbstractContextManager[State]:
+        """Switch to the weights to evaluate and save, which differ for a schedule-free optimizer.
+
+        Yields the training weights that were replaced, since a checkpoint must hold them too.
+        """
+
+    def owned_weights(self) -> dict[Shard, torch.Tensor]:
+        """Return the weights that this worker updates."""
+
+    def check(self) -> list[str]:
+        """Raise if dividing the optimizers has changed their result, and return warnings where it may."""

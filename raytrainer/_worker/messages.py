@@ -1,0 +1,38 @@
+"""What the driver and a worker send each other while it trains."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from raytrainer._data.feed import View
+from raytrainer._engine.step import StepReport
+
+
+@dataclass(frozen=True)
+class StepRange:
+    """Consecutive steps that the workers take without the driver."""
+
+    number: int
+    """Identifies the range, so that a late request to halt can't stop the next one."""
+    view: View
+    step: int
+    position: int
+    max_steps: int | None = None
+    profile: bool = False
+    epoch: int = 0
+    undone: Mapping[tuple[int, int], str] = field(default_factory=dict)
+    """See `StepSpec`."""
+
+
+@dataclass(frozen=True)
+class ProgressReport:
+    reports: list[StepReport]
+    """The steps that rank 0 has finished since its last report."""
+    peak_memory: int
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    progress: int = 0
+    """A number that changes as long as the worker makes progress."""
+    waits_for: Literal["data", "peers"] | None = None

@@ -1,0 +1,105 @@
+"""Reads a snapshot from the workers' memory, and moves only the bytes that a worker lacks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+from raytrainer._checkpoint.parts import Extent, Parts, TensorExtents
+from raytrainer._comm.group import Group
+from raytrainer._core.state import Key, Want
+from raytrainer._core.tensorfile import bytes_of, fresh_memory, header_of
+from raytrainer._worker.snapshots import HeldSnapshot
+
+
+class _Read(NamedTuple):
+    extent: Extent
+    target: memoryview
+    compare: bool = False
+    """Whether the target may hold the right bytes already, as a frozen weight does."""
+
+
+class SnapshotReader:
+    """A `SavedState`. All workers must construct it and fetch together, since each serves the others' requests."""
+
+    def __init__(self, snapshot: HeldSnapshot, parts: Mapping[int, memoryview], group: Group) -> None:
+        transport = self._transport = _Transport(parts, snapshot.holders, group)
+        self._index = Parts(transport.headers(), transport.read)
+
+    def under(self, *prefix: str) -> list[Key]:
+        return self._index.under(*prefix)
+
+    def shape(self, key: Key) -> tuple[int, ...] | None:
+        return self._index.shape(key)
+
+    def fetch(self, wanted: Sequence[Want], into: Mapping[Want, torch.Tensor] = {}) -> dict[Want, Any]:
+        tensors, reads = {}, []
+        for want in wanted:
+            if (saved := self._index.locate(want)) is None:
+                continue
+            live = into.get(want)
+            if live is not None and (live.dtype, live.shape) == (saved.dtype, saved.shape):
+                tensors[want] = live.detach().cpu().contiguous()  # On the CPU this is seldom a copy.
+            else:
+                tensors[want], live = _empty(saved), None
+            memory, start = bytes_of(tensors[want]), 0
+            for extent in saved.extents:
+                reads.append(_Read(extent, memory[start : (start := start + extent.size)], live is not None))
+        self._transport.fill(reads)
+        return tensors | self._index.fetch([want for want in wanted if want not in tensors])
+
+
+class _Transport:
+    def __init__(self, parts: Mapping[int, memoryview], holders: Sequence[int], group: Group) -> None:
+        self._parts, self._holders, self._group = parts, holders, group
+
+    def headers(self) -> list[bytes]:
+        served = [part for part, holder in enumerate(self._holders) if holder == self._group.rank]
+        shares = self._group.share([(part, header_of(self._parts[part]).hex()) for part in served])
+        return [bytes.fromhex(header) for _, header in sorted(pair for share in shares for pair in share)]
+
+    def read(self, extents: Sequence[Extent]) -> list[np.ndarray]:
+        reads = [_Read(extent, fresh_memory(extent.size)) for extent in extents]
+        self.fill(reads)
+        return [np.asarray(read.target) for read in reads]
+
+    def fill(self, reads: Sequence[_Read]) -> None:
+        """Copy from the parts that are held here, and receive the rest from their holders."""
+        group, remote = self._group, []
+        for read in reads:
+            if read.extent.part in self._parts:
+                read.target[:] = self._held(read.extent)
+            else:
+                remote.append(read)
+        requests = group.share(
+            [(astuple(read.extent), _digest(read.target) if read.compare else None) for read in remote]
+        )
+        held_digest = cache(lambda extent: _digest(self._held(extent)))
+        outgoing, already_equal = [], []
+        for rank, wanted in enumerate(requests):
+            for position, (fields, digest) in enumerate(wanted):
+                if self._holders[(extent := Extent(*fields)).part] != group.rank:
+                    continue
+                if digest and digest == held_digest(extent):
+                    already_equal.append((rank, position))
+                else:
+                    outgoing.append((rank, self._held(extent)))
+        skipped = {at for share in group.share(already_equal) for rank, at in share if rank == group.rank}
+        incoming = [read for position, read in enumerate(remote) if position not in skipped]
+        group.swap(outgoing, [(self._holders[read.extent.part], read.target) for read in incoming])
+
+    def _held(self, extent: Extent) -> memoryview:
+        return self._parts[extent.part][extent.start : extent.stop]
+
+
+def _empty(saved: TensorExtents) -> torch.Tensor:
+    memory = fresh_memory(sum(extent.size for extent in saved.extents))
+    return torch.frombuffer(memory, dtype=saved.dtype).view(saved.shape)
+
+
+def _digest(content: memoryview) -> str:
+    return xxhash.xxh3_128_hexdigest(content)

@@ -1,0 +1,133 @@
+"""A worker's copies of the state in host memory: its parts of a snapshot, and the part that it is saving.
+
+Across the cluster they come to at most three copies of the state. A snapshot is two. The third is the next
+snapshot's backup or a save's copy, and the driver never asks for those two at once.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from itertools import accumulate, pairwise, zip_longest
+
+from raytrainer._checkpoint.format import PartRecord, write_part
+from raytrainer._checkpoint.parts import lay_out
+from raytrainer._comm.buffer_pool import BufferPool
+from raytrainer._comm.group import Group
+from raytrainer._core.background import in_background
+from raytrainer._core.storage import Location
+from raytrainer._core.tensorfile import TensorFile
+from raytrainer._engine import state
+from raytrainer._engine.engine import Engine
+from raytrainer._worker import host_memory
+from raytrainer._worker.snapshot_reader import SnapshotReader
+from raytrainer._worker.snapshots import HeldSnapshot
+
+
+class StateCopies:
+    """All workers call the methods that take an engine or a group together."""
+
+    def __init__(self, node: str) -> None:
+        self._node, self._pool = node, BufferPool()
+        self._snapshots: dict[int, dict[int, memoryview]] = {}
+        self.written: Future[list[PartRecord]] = Future()
+        """Resolves once this worker's files of the latest checkpoint are in storage."""
+
+    def take_snapshot(self, engine: Engine, number: int, backups: Sequence[int | None]) -> bool:
+        """Replace the last snapshot. Returns False, having changed nothing, if some node lacks the memory.
+
+        One snapshot is whole at every moment, whichever worker dies. The backups are sent from the live state
+        first. Only then is the last snapshot freed, which makes room for each worker's copy of its own part.
+        """
+        group = engine.group
+        with state.captured(engine) as part:
+            file = lay_out(part)
+            sizes = group.share(file.piece_sizes())
+            senders = {rank: sizes[rank] for rank, backup in enumerate(backups) if backup == group.rank}
+            held = sum(len(each) for parts in self._snapshots.values() for each in parts.values())
+            if not self._all_have_room(engine, file.size + 2 * sum(map(sum, senders.values())) - held):
+                return False
+            parts = self._snapshots[number] = self._swap_backups(file, backups[group.rank], senders, group)
+            try:
+                group.share("received")
+                self.keep_only(number)
+            finally:  # Even if the wait failed here, a peer may have passed it and freed the last snapshot.
+                parts[group.rank] = file.copy(self._pool.allocate)
+        return True
+
+    def keep_only(self, number: int | None) -> None:
+        self._snapshots = {key: parts for key, parts in self._snapshots.items() if key == number}
+        if number is None:
+            self._pool.clear()
+
+    def parts_held(self, number: int) -> list[int]:
+        return list(self._snapshots.get(number, {}))
+
+    def open(self, snapshot: HeldSnapshot, group: Group) -> SnapshotReader:
+        return SnapshotReader(snapshot, self._snapshots.get(snapshot.number, {}), group)
+
+    def begin_save(self, engine: Engine, folder: Location) -> bool:
+        """Copy this worker's part, and write it in the background.
+
+        If some node lacks the memory for the copy, this writes the live state before it returns, and returns False.
+        """
+        state.check_replicas(engine)
+        rank = engine.group.rank
+        with state.captured(engine) as part:
+            file = lay_out(part)
+            if not self._all_have_room(engine, file.size):
+                self.written = Future()
+                self.written.set_result([write_part(folder, rank, _reporting_progress(file, engine))])
+                return False
+            content = file.copy(self._pool.allocate)
+        self._write_in_background(folder, {rank: content})
+        return True
+
+    def begin_saving_snapshot(self, snapshot: HeldSnapshot, rank: int, folder: Location) -> None:
+        """A snapshot's parts have the format of a checkpoint's files, so they are written as they are."""
+        parts = self._snapshots.get(snapshot.number, {})
+        self._write_in_background(
+            folder, {at: part for at, part in parts.items() if snapshot.holders[at] == rank}
+        )
+
+    def _write_in_background(self, folder: Location, parts: Mapping[int, memoryview]) -> None:
+        def write(number: int, content: memoryview) -> PartRecord:
+            return write_part(folder, number, lambda: [content])
+
+        self.written = in_background(lambda: [write(*part) for part in parts.items()])
+
+    def _swap_backups(
+        self, file: TensorFile, backup: int | None, senders: Mapping[int, list[int]], group: Group
+    ) -> dict[int, memoryview]:
+        """Send `file` to its backup piece by piece, and return the parts that `senders` send in such pieces."""
+        parts = {rank: self._pool.allocate(sum(sizes)) for rank, sizes in senders.items()}
+        outgoing = () if backup is None else ((backup, piece) for piece in file.pieces())
+        incoming = [_split(rank, parts[rank], sizes) for rank, sizes in senders.items()]
+        for sent, *received in zip_longest(outgoing, *incoming):
+            group.swap(filter(None, [sent]), filter(None, received))
+        return parts
+
+    def _all_have_room(self, engine: Engine, size: int) -> bool:
+        """Whether every node can hold `size` more bytes for each of its workers, and their next gradients."""
+        needed = max(0, size - self._pool.free_bytes)
+        gradients = sum(p.nbytes for p in engine.task.parameters() if p.requires_grad and p.is_cpu)
+        shares = engine.group.share([self._node, needed, gradients, host_memory.spare_bytes()])
+        on_node: Counter[str] = Counter()
+        for node, copies, gradients, _ in shares:
+            on_node[node] += copies + gradients
+        return all(not copies or on_node[node] <= spare for node, copies, _, spare in shares)
+
+
+def _split(rank: int, memory: memoryview, sizes: Sequence[int]) -> Iterator[tuple[int, memoryview]]:
+    for start, stop in pairwise(accumulate(sizes, initial=0)):
+        yield rank, memory[start:stop]
+
+
+def _reporting_progress(file: TensorFile, engine: Engine) -> Callable[[], Iterator[memoryview]]:
+    """The driver takes a worker that makes no progress for long to be stuck."""
+
+    def pieces() -> Iterator[memoryview]:
+        for piece in file.pieces():
+            engine.stopwatch.lap("save")
+            yield piece
+
+    return pieces

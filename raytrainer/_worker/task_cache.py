@@ -1,0 +1,77 @@
+"""Builds a worker's task once, and resets it for each new group."""
+
+import gc
+import logging
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from raytrainer._core.device import reseed
+from raytrainer._core.settings import Plan
+from raytrainer._engine.baseline import TaskBaseline, WeightUseWatch
+from raytrainer._engine.optim.named import NamedOptimizer, read_optimizers
+from raytrainer._engine.replica import Columns, build_task, materialize_lazy_modules
+from raytrainer._engine.task import Task, check_trainable
+
+log = logging.getLogger(__name__)
+
+
+class TaskCache:
+    def __init__(self, make_task: Callable[[], Task], plan: Plan, device: torch.device) -> None:
+        self._make_task, self._plan, self._device = make_task, plan, device
+        self._task: Task | None = None
+        self._baseline: TaskBaseline | None = None
+        self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
+        self._optimizers_use_weights = False
+        self.is_reused = False
+        """Whether the task has served an earlier group, so that its weights are not the constructor's."""
+
+    def task(self) -> Task:
+        if self._task is None:
+            task = build_task(self._make_task, self._plan, self._device)
+            check_trainable(type(task))
+            self._task = task
+        return self._task
+
+    def configure(
+        self, total_steps: int | None, sample: Callable[[], Columns]
+    ) -> tuple[Task, dict[str, NamedOptimizer]]:
+        """Return the task with new optimizers."""
+        task = self.task()
+        if self._baseline is None:
+            materialize_lazy_modules(task, self._plan, self._device, sample)
+            self._baseline = TaskBaseline(task)
+        reseed(self._device, self._plan.seed, "configure")
+        with WeightUseWatch(task) as watch:
+            returned = task.configure_optimizers(total_steps)
+        optimizers = read_optimizers(returned)
+        self._optimizers = [weakref.ref(named.optimizer) for named in optimizers.values()]
+        self._optimizers_use_weights = watch.used
+        return task, optimizers
+
+    def reset(self) -> None:
+        """Make the task as it was built, apart from its state dict. Discard it if that can't be done."""
+        if self._baseline is None:
+            return
+        # On a new worker, configure_optimizers sees the constructor's weights, which are gone here.
+        obstacle = "configure_optimizers" if self._optimizers_use_weights else self._baseline.reset()
+        if obstacle:
+            log.info("The task is built again, because of %s.", obstacle)
+            self.discard()
+        else:
+            self.is_reused = True
+            _collect_if_alive(self._optimizers)
+
+    def discard(self) -> None:
+        """Free the task, so that there is room for the next one."""
+        weights = [] if self._task is None else list(map(weakref.ref, self._task.parameters()))
+        self._task, self._baseline, self.is_reused = None, None, False
+        _collect_if_alive([*weights, *self._optimizers])
+
+
+def _collect_if_alive(references: Sequence[weakref.ref[Any]]) -> None:
+    """A collection is slow, so it runs only for objects in a reference cycle, such as `model.compile()` makes."""
+    if any(reference() is not None for reference in references):
+        gc.collect()
