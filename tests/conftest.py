@@ -36,7 +36,7 @@ def pytest_configure(config):
         AWS_EC2_METADATA_DISABLED="true",
         DO_NOT_TRACK="true",
         HF_HUB_OFFLINE="1",
-        PYTHONPATH=str(Path(__file__).parent),
+        PYTHONPATH=os.pathsep.join(map(str, Path(__file__).parents[:2])),
     )
 
 

@@ -34,6 +34,7 @@ def main(
     file: str,
     folder: str,
     workers: int = 2,
+    min_workers: int | None = None,
     epochs: int = 1000,
     elastic: bool = False,
     micro_batches: int = 0,
@@ -55,7 +56,11 @@ def main(
         partial(Noted, work, folder),
         workload.ray_dataset(file) if elastic else file,
         plan=rt.Plan(batch_size=rows, micro_batch_size=size, epochs=epochs, shuffle=shuffle, bitwise=bitwise),
-        cluster=rt.Cluster(workers=(1, workers) if elastic else workers, device=device, **cluster),
+        cluster=rt.Cluster(
+            workers=(min_workers or 1, workers) if elastic or min_workers else workers,
+            device=device,
+            **cluster,
+        ),
         run=rt.Run(
             storage=folder,
             track=workers > 0,

@@ -37,9 +37,12 @@ def residual(depth: int) -> nn.Module:
     )
 
 
-def transformer() -> nn.Module:
-    layers = [nn.TransformerEncoderLayer(256, 4, 1024, dropout=0, batch_first=True) for _ in range(4)]
-    return nn.Sequential(nn.Embedding(VOCABULARY, 256), *layers, nn.Linear(256, VOCABULARY))
+def transformer(width: int = 256, depth: int = 4) -> nn.Module:
+    layers = [
+        nn.TransformerEncoderLayer(width, width // 64, 4 * width, dropout=0, batch_first=True)
+        for _ in range(depth)
+    ]
+    return nn.Sequential(nn.Embedding(VOCABULARY, width), *layers, nn.Linear(width, VOCABULARY))
 
 
 def clusters(rows: int = 60_000) -> tuple[np.ndarray, np.ndarray]:
@@ -68,9 +71,13 @@ class Work:
 
 WORKS = {
     "18M MLP": Work(partial(mlp, 2048), 32),
+    "27M MLP": Work(partial(mlp, 2048, depth=7), 32),
+    "77M MLP": Work(partial(mlp, 2048, depth=19), 32),
     "3M MLP": Work(partial(mlp, 768), 32),
     "0.1M MLP": Work(partial(mlp, 128, depth=1), 64),
     "3M transformer": Work(transformer, 8, cipher),
+    "3M transformer, compiled": Work(lambda: torch.compile(transformer()), 8, cipher),
+    "100M transformer": Work(partial(transformer, 768, 14), 1, cipher),
     "2.4M in 12 tensors": Work(partial(mlp, 672), 32),
     "24M in 12 tensors": Work(partial(mlp, 2352), 32),
     "50 small tensors": Work(partial(residual, 23), 32),

@@ -114,7 +114,7 @@ def test_too_few_survivors_write_the_parts_that_they_hold_without_loading_them(f
     monkeypatch.setattr(PoolWorkerGroup, "each", noting)
     monkeypatch.setattr(SnapshotPacer, "is_due", lambda _: True)
     run = partial(fit, Noisy, table(), bitwise=True, checkpoint_every=100)
-    result = run(workers=3, optimize=optimize, faults=[Fault(12, "kill", (0,))], callbacks=[look])
+    result = run(workers=3, optimize=optimize, faults=[Fault(9, "kill", (0,))], callbacks=[look])
     assert (saved, any(loads), result.recoveries[0].step) == ({3: 3, 10: 3}, False, 3)
     assert_same_run(result, run(), Noisy, tolerance=0)
 
