@@ -1,6 +1,7 @@
 """How long a killed worker pauses a large model and a compiled one, beside another checkout of raytrainer.
 
-The pause runs from the kill to the next finished step, less the time that a step then usually takes.
+The pause runs from the kill to the start of the next step. "In all" adds what that step takes longer than the
+following ones, as for compiling or for new memory pages. The workers talk over TCP, as between machines.
 """
 
 import shutil
@@ -36,7 +37,7 @@ def await_steady(job: Job, workers: int) -> None:
     wait_until(is_steady, f"{workers} workers", 600, every=0.5)
 
 
-def time_kill(job: Job, workers: int) -> float:
+def time_kill(job: Job, workers: int) -> tuple[float, float]:
     await_steady(job, workers)
     pids = sorted({line.pid for line in job.lines()[-2 * workers :]})
     psutil.Process(pids[-1]).kill()
@@ -47,23 +48,25 @@ def time_kill(job: Job, workers: int) -> float:
         return lines[:4] if len(lines) >= 4 else None
 
     first, *later = wait_until(next_steps, "steps after the kill", 600, every=0.5)
-    return first.time - killed - statistics.median(line.time - line.began for line in later)
+    usual = statistics.median(line.time - line.began for line in later)
+    return first.began - killed, first.time - killed - usual
 
 
-def pauses(scratch: Path, work: str, checkout: Path, workers: int, kills: int) -> list[float]:
+def pauses(scratch: Path, work: str, checkout: Path, workers: int, kills: int) -> dict[str, list[float]]:
     options = {"workers": workers, "min_workers": 1, "checkpoint_every": 10**9}
+    env = {"PYTHONPATH": str(checkout.resolve()), "RAYTRAINER_SHARED_MEMORY": "0"}
     # Ray's workers import from the driver's working directory first.
-    with chdir(checkout), Job(scratch, work, "ours", env={"PYTHONPATH": str(Path.cwd())}, **options) as job:
+    with chdir(checkout), Job(scratch, work, "ours", env=env, **options) as job:
         seconds = [time_kill(job, workers) for _ in range(kills)]
     shutil.rmtree(job.folder)
-    return seconds
+    return {"pause": [pause for pause, _ in seconds], "in all": [total for _, total in seconds]}
 
 
 def main(
     other: Path | None = None,
-    works: tuple[str, ...] = ("100M transformer", "3M transformer, compiled"),
+    works: tuple[str, ...] = ("100M GPT-2", "100M transformer", "3M transformer, compiled"),
     workers: int = 2,
-    kills: int = 3,
+    kills: int = 2,
 ) -> None:
     """Times the pause after a kill.
 
@@ -74,11 +77,12 @@ def main(
     with scratch_folder() as scratch:
         for work in works:
             ours = pauses(scratch, work, Path(__file__).parents[1], workers, kills)
-            rows[work] = {"This checkout": spread(ours)}
-            if other:
-                theirs = pauses(scratch, work, other, workers, kills)
-                ratio = statistics.median(ours) / statistics.median(theirs)
-                rows[work] |= {"The other": spread(theirs), "Ratio": ratio}
+            theirs = pauses(scratch, work, other, workers, kills) if other else {}
+            for kind, seconds in ours.items():
+                row = rows[f"{work}, {kind}"] = {"This checkout": spread(seconds)}
+                if theirs:
+                    ratio = statistics.median(seconds) / statistics.median(theirs[kind])
+                    row |= {"The other": spread(theirs[kind]), "Ratio": ratio}
     Report("pause").table("Seconds", rows)
 
 

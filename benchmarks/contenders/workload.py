@@ -45,6 +45,22 @@ def transformer(width: int = 256, depth: int = 4) -> nn.Module:
     return nn.Sequential(nn.Embedding(VOCABULARY, width), *layers, nn.Linear(width, VOCABULARY))
 
 
+class Gpt2(nn.Module):
+    """GPT-2's blocks as transformers builds them, with this small vocabulary."""
+
+    def __init__(self) -> None:
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        super().__init__()
+        config = GPT2Config(
+            vocab_size=VOCABULARY, n_layer=14, bos_token_id=0, eos_token_id=0, use_cache=False
+        )
+        self.model = GPT2LMHeadModel(config)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.model(tokens).logits
+
+
 def clusters(rows: int = 60_000) -> tuple[np.ndarray, np.ndarray]:
     """Noisy ones, so that the loss falls slowly and tells the contenders apart if they differ."""
     random = np.random.default_rng(0)
@@ -78,6 +94,7 @@ WORKS = {
     "3M transformer": Work(transformer, 8, cipher),
     "3M transformer, compiled": Work(lambda: torch.compile(transformer()), 8, cipher),
     "100M transformer": Work(partial(transformer, 768, 14), 1, cipher),
+    "100M GPT-2": Work(Gpt2, 1, cipher),
     "2.4M in 12 tensors": Work(partial(mlp, 672), 32),
     "24M in 12 tensors": Work(partial(mlp, 2352), 32),
     "50 small tensors": Work(partial(residual, 23), 32),

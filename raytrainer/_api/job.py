@@ -111,7 +111,13 @@ class Job:
     def _start_here(self, stack: ExitStack, context: RunContext) -> _WorkersAndFeeds:
         device = choose_device(self.cluster.device)
         stack.enter_context(borrowed_process(device))
-        worker = Worker(self.make_task, self.plan, device, optimize=self.cluster.optimize)
+        worker = Worker(
+            self.make_task,
+            self.plan,
+            device,
+            optimize=self.cluster.optimize,
+            snapshots=self.cluster.snapshots,
+        )
         worker_group = LocalWorkerGroup(worker, str(device))
         on_ray = any(isinstance(source, RayDataset) for source in [self.train, *self.valid.values()])
         launcher = self._connect(stack, context) if on_ray else LocalLauncher(stack, self.plan)
@@ -129,7 +135,14 @@ class Job:
         placement = launcher.place(self.train, read_once=list(self.valid.values()))
         check_workers(self.plan, placement.most, resumes=context.state.progress.step > 0)
         warn_of_idle_workers(self.plan, placement.most, resumes=context.state.progress.step > 0)
-        spec = WorkerSpec(pickled, self.plan, placement, self.cluster.optimize, context.store.probe.folder)
+        spec = WorkerSpec(
+            pickled,
+            self.plan,
+            placement,
+            self.cluster.optimize,
+            self.cluster.snapshots,
+            context.store.probe.folder,
+        )
         worker_group, feeds = launcher.start(spec, partial(self._open_feeds, launcher), make_worker_group)
         for reporter in context.reporters:
             reporter.warm_up()

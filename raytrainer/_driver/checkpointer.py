@@ -109,7 +109,7 @@ class Checkpointer:
         }
         with self._discarding_on_failure(name):
             writes = worker_group.begin_save(self._store.locate(name), snapshot)
-        if not writes.in_background:
+        if not writes.had_room:
             self._state.warn_once(NO_ROOM_FOR_COPIES)
         self._pending = _Pending(name, kept, self._state.save(), record, writes.poll)
 

@@ -19,7 +19,7 @@ T = TypeVar("T")
 class PartWrites(NamedTuple):
     poll: Callable[[], list[PartRecord] | None]
     """Returns the parts' records once all are written."""
-    in_background: bool
+    had_room: bool
     """False if the workers lacked the memory for a copy, and wrote their live state."""
 
 
@@ -90,8 +90,8 @@ class LocalWorkerGroup:
         return self.each(Worker.train, steps, lambda: on_progress(self._worker.progress_report()))[0]
 
     def begin_save(self, folder: Location, snapshot: HeldSnapshot | None) -> PartWrites:
-        (in_background,), written = self.each(Worker.begin_save, folder, snapshot), self._worker.written
-        return PartWrites(lambda: written.result() if written.done() else None, in_background)
+        (had_room,), written = self.each(Worker.begin_save, folder, snapshot), self._worker.written
+        return PartWrites(lambda: written.result() if written.done() else None, had_room)
 
     def watch(self) -> None:
         pass

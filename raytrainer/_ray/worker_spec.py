@@ -40,6 +40,7 @@ class WorkerSpec:
     plan: Plan
     placement: Placement
     optimize: str = "main"
+    snapshots: bool = True
     probe: Location | None = None
     """For training: the place where a worker checks that it shares the driver's storage."""
     trained: Any = None

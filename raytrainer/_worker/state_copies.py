@@ -65,19 +65,19 @@ class StateCopies:
     def open(self, snapshot: HeldSnapshot, group: Group) -> SnapshotReader:
         return SnapshotReader(snapshot, self._snapshots.get(snapshot.number, {}), group)
 
-    def begin_save(self, engine: Engine, folder: Location) -> bool:
-        """Copy this worker's part, and write it in the background.
+    def begin_save(self, engine: Engine, folder: Location, *, copy: bool) -> bool:
+        """Write this worker's part: a copy in the background, or else the live state before this returns.
 
-        If some node lacks the memory for the copy, this writes the live state before it returns, and returns False.
+        Returns False if a copy was wanted, but some node lacks the memory for it.
         """
         state.check_replicas(engine)
         rank = engine.group.rank
         with state.captured(engine) as part:
             file = lay_out(part)
-            if not self._all_have_room(engine, file.size):
+            if not (copy and self._all_have_room(engine, file.size)):
                 self.written = Future()
                 self.written.set_result([write_part(folder, rank, _reporting_progress(file, engine))])
-                return False
+                return not copy
             content = file.copy(self._pool.allocate)
         self._write_in_background(folder, {rank: content})
         return True

@@ -52,12 +52,15 @@ class Worker:
         device: torch.device,
         *,
         optimize: str = "main",
+        snapshots: bool = True,
         address: str = "",
     ) -> None:
         self._plan, self._device, self._optimize, self._address = plan, device, optimize, address
         self._tasks = TaskCache(make_task, plan, device)
         self._rows = RowReader(lambda: self._group.check_open())
         self._copies = StateCopies(address)
+        # Turning snapshots off asks for the least memory, and on a CPU a save's copy would compete with training.
+        self._saves_a_copy = snapshots or device.type != "cpu"
         self._group = Group()
         self._replica: Replica | None = None
         self._total_steps: int | None = None
@@ -140,10 +143,10 @@ class Worker:
         return self._copies.parts_held(number)
 
     def begin_save(self, folder: Location, snapshot: HeldSnapshot | None) -> bool:
-        """Save a snapshot, or else the live state. Returns whether there was the memory to do so in the background."""
+        """Save a snapshot, or else the live state. Returns False if a node lacked the memory for a copy."""
         self._activity.report("saving its state")
         if snapshot is None:
-            return self._copies.begin_save(self.engine, folder)
+            return self._copies.begin_save(self.engine, folder, copy=self._saves_a_copy)
         self._copies.begin_saving_snapshot(snapshot, self._group.rank, folder)
         return True
 

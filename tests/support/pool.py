@@ -63,6 +63,7 @@ class PoolWorkerGroup:
             "plan": context.plan,
             "device": self.device,
             "optimize": context.cluster.optimize,
+            "snapshots": context.cluster.snapshots,
             "numerics": Numerics.current(),
         }
         self._ready, self._group, self._leaving, self._generation = [], [], set(), 0

@@ -1,5 +1,6 @@
 """How much memory snapshots and saves take, what they move, and what happens when they don't fit."""
 
+import math
 import tracemalloc
 from contextlib import contextmanager
 from functools import partial
@@ -134,13 +135,14 @@ def test_without_room_for_copies_the_run_warns_once_and_goes_on(fit, pool, caplo
     assert_same_run(result, train(), Noisy, tolerance=0)
 
 
-def test_a_save_without_room_makes_no_copy(fit, monkeypatch):
-    monkeypatch.setattr(host_memory, "spare_bytes", lambda: 0)
-    fit(Wide, table(), steps=1)  # so that imports aren't counted
+@pytest.mark.parametrize(("snapshots", "spare"), [(True, 0), (False, math.inf)])
+def test_a_save_makes_no_copy_without_room_or_without_snapshots(fit, monkeypatch, caplog, snapshots, spare):
+    expected = fit(Wide, table(), steps=2)
+    monkeypatch.setattr(host_memory, "spare_bytes", lambda: spare)
     tracemalloc.start()
-    result = fit(Wide, table(), steps=2)
+    result = fit(Wide, table(), steps=2, snapshots=snapshots)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    monkeypatch.undo()
     assert peak < Wide.WEIGHTS / 2
-    assert_same_run(result, fit(Wide, table(), steps=2), Wide, tolerance=0)
+    assert ("too little free memory" in caplog.text) == snapshots
+    assert_same_run(result, expected, Wide, tolerance=0)

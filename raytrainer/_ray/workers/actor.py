@@ -98,7 +98,14 @@ class WorkerActor:
         # keeps the imports out of that. It comes before the task is built, which a regrouping may have to free.
         gc.freeze()
         self._worker = (
-            Worker(make_task, spec.plan, device, optimize=spec.optimize, address=address)
+            Worker(
+                make_task,
+                spec.plan,
+                device,
+                optimize=spec.optimize,
+                snapshots=spec.snapshots,
+                address=address,
+            )
             if spec.trained is None
             else Scorer(make_task, spec.plan, device, ray.get(spec.trained), address)
         )

@@ -116,7 +116,7 @@ class RayWorkerGroup:
         return profile
 
     def begin_save(self, folder: Location, snapshot: HeldSnapshot | None) -> PartWrites:
-        in_background = all(self.each(Worker.begin_save, folder, snapshot))
+        had_room = all(self.each(Worker.begin_save, folder, snapshot))
         writes = {worker.actor.written.remote(): worker for worker in self._group}
         written: dict[Any, list[PartRecord]] = {}
 
@@ -125,7 +125,7 @@ class RayWorkerGroup:
                 written[ref] = self._fetch(writes[ref], ref)
             return [each for ref in writes for each in written[ref]] if len(written) == len(writes) else None
 
-        return PartWrites(poll, in_background)
+        return PartWrites(poll, had_room)
 
     def post_mortem(self) -> str:
         return "".join(
