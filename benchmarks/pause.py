@@ -64,7 +64,7 @@ def pauses(scratch: Path, work: str, checkout: Path, workers: int, kills: int) -
 
 def main(
     other: Path | None = None,
-    works: tuple[str, ...] = ("100M GPT-2", "100M transformer", "3M transformer, compiled"),
+    works: tuple[str, ...] = ("100M GPT-2", "100M GPT-2, compiled"),
     workers: int = 2,
     kills: int = 2,
 ) -> None:

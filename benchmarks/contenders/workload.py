@@ -48,7 +48,7 @@ def transformer(width: int = 256, depth: int = 4) -> nn.Module:
 class Gpt2(nn.Module):
     """GPT-2's blocks as transformers builds them, with this small vocabulary."""
 
-    def __init__(self) -> None:
+    def __init__(self, compiled: bool = False) -> None:
         from transformers import GPT2Config, GPT2LMHeadModel
 
         super().__init__()
@@ -56,6 +56,8 @@ class Gpt2(nn.Module):
             vocab_size=VOCABULARY, n_layer=14, bos_token_id=0, eos_token_id=0, use_cache=False
         )
         self.model = GPT2LMHeadModel(config)
+        for block in self.model.transformer.h if compiled else ():
+            block.compile()
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         return self.model(tokens).logits
@@ -95,6 +97,7 @@ WORKS = {
     "3M transformer, compiled": Work(lambda: torch.compile(transformer()), 8, cipher),
     "100M transformer": Work(partial(transformer, 768, 14), 1, cipher),
     "100M GPT-2": Work(Gpt2, 1, cipher),
+    "100M GPT-2, compiled": Work(partial(Gpt2, compiled=True), 1, cipher),
     "2.4M in 12 tensors": Work(partial(mlp, 672), 32),
     "24M in 12 tensors": Work(partial(mlp, 2352), 32),
     "50 small tensors": Work(partial(residual, 23), 32),
