@@ -24,7 +24,7 @@ CONTENDERS: dict[str, Contender] = {
     "DDP": {"script": "plain_torch", "kind": "ddp", "tuned": False},
     "DDP, tuned": {"script": "plain_torch", "kind": "ddp"},
     "ZeRO, tuned": {"script": "plain_torch", "kind": "zero"},
-    "FSDP2": {"script": "plain_torch", "kind": "fsdp"},
+    "FSDP2": {"script": "plain_torch", "kind": "fsdp", "tuned": False},
 }
 
 

@@ -57,9 +57,9 @@ def float64():
 def eager_snapshots(monkeypatch):
     """One is due after every step. With float32, as in a real run."""
     torch.set_default_dtype(torch.float32)
-    monkeypatch.setattr(pacing, "_LEAST_SECONDS_APART", 0)
-    monkeypatch.setattr(pacing, "_LEAST_SHARE_OF_TIME", math.inf)
-    monkeypatch.setattr(pacing, "_MOST_SHARE_OF_TIME", math.inf)
+    monkeypatch.setattr(pacing, "_MIN_SECONDS_APART", 0)
+    monkeypatch.setattr(pacing, "_MIN_SHARE_OF_TIME", math.inf)
+    monkeypatch.setattr(pacing, "_MAX_SHARE_OF_TIME", math.inf)
 
 
 @pytest.fixture(scope="session")

@@ -23,7 +23,7 @@ def wrap(model: nn.Module, kind: str, tuned: bool) -> tuple[nn.Module, torch.opt
         from torch.distributed.fsdp import fully_shard
 
         for layer in [*(layer for layer in model.children() if list(layer.parameters())), model]:
-            fully_shard(layer, reshard_after_forward=False)
+            fully_shard(layer, reshard_after_forward=not tuned)
     elif kind != "alone":
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=tuned)
     if kind.startswith("zero"):

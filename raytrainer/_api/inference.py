@@ -20,7 +20,7 @@ from raytrainer._data.feed import IndexedFeed, check_not_empty
 from raytrainer._data.files import UnscannedFiles
 from raytrainer._data.opening import LocalLauncher
 from raytrainer._data.sources import RayDataset, Source, columns_of, resolve
-from raytrainer._data.splits import for_prediction, held_to, read_like
+from raytrainer._data.splits import for_prediction, read_like, with_training_types
 from raytrainer._driver.evaluation import score
 from raytrainer._driver.worker_group import LocalWorkerGroup, WorkerGroup
 from raytrainer._engine.buffers import materialize_views
@@ -84,7 +84,9 @@ def evaluate(
             pickled, launcher = pickle_task(make_task), RayLauncher(stack, plan, cluster)
             spec = WorkerSpec(pickled, plan, launcher.place(read_once=[source]), trained=ray.put(trained))
             worker_group, feed = launcher.start(spec, partial(launcher.open_in_order, source, "evaluation"))
-        return score(worker_group, held_to(feed, trained.data, "evaluation").head(), cluster.max_restarts)
+        return score(
+            worker_group, with_training_types(feed, trained.data, "evaluation").head(), cluster.max_restarts
+        )
 
 
 def predict(

@@ -23,7 +23,7 @@ from raytrainer._core.working_dir import check_lasting
 from raytrainer._data.feed import Feed, IndexedFeed
 from raytrainer._data.opening import LocalLauncher
 from raytrainer._data.sources import RayDataset, resolve
-from raytrainer._data.splits import held_to, read_like
+from raytrainer._data.splits import read_like, with_training_types
 from raytrainer._driver.callbacks import Callback, Callbacks
 from raytrainer._driver.context import RunContext
 from raytrainer._driver.loop import Driver
@@ -162,7 +162,9 @@ class Job:
         known_by = train.fingerprint(awaiting_data(idle))
         valid = {prefix: read_like(source, known_by) for prefix, source in self.valid.items()}
         return train, {
-            prefix: held_to(launcher.open_in_order(source, "validation", idle), known_by, "validation")
+            prefix: with_training_types(
+                launcher.open_in_order(source, "validation", idle), known_by, "validation"
+            )
             for prefix, source in valid.items()
         }
 
@@ -188,7 +190,7 @@ def _driver(
 
 def _end(context: RunContext, outcome: Outcome, reason: str) -> Result:
     """Tell the reporters how the run has ended, and return its result."""
-    context.signals.patient = True
+    context.signals.deferred = True
     progress, history, kept = context.state.progress, context.state.history, context.checkpointer.kept
     result = Result(
         reason=reason,

@@ -13,7 +13,7 @@ from raytrainer._comm.shared_memory import SharedMemoryBuffer
 _ALONE_FROM_BYTES = 1 << 19
 _PACKED_UP_TO_BYTES = 1 << 22
 # gloo's send and receive beat its collectives, but a sole owner would need a buffer for every peer.
-_MOST_DIRECT_PEERS_PER_OWNER = 3
+_MAX_DIRECT_PEERS_PER_OWNER = 3
 
 
 @dataclass(eq=False)
@@ -30,7 +30,7 @@ class Bucket:
         return torch.empty(self.numel, dtype=self.dtype, device=device or self.device)
 
     def inbox(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Where to receive new values for these. A lone contiguous tensor takes them in place."""
+        """A tensor in which to receive new values for `tensors`. A lone contiguous tensor takes them in place."""
         return tensors[0].view(-1) if len(tensors) == 1 and tensors[0].is_contiguous() else self.empty()
 
     def pack(self, tensors: Sequence[torch.Tensor | None]) -> torch.Tensor:
@@ -47,7 +47,7 @@ class Bucket:
 
 
 def make_buckets(tensors: Sequence[torch.Tensor], owners: Sequence[int]) -> list[Bucket]:
-    """Buckets in the order in which their last members come."""
+    """Group tensors by owner, type and device. The buckets are ordered by their last members."""
     buckets: list[Bucket] = []
     filling: dict[tuple[int, torch.dtype, torch.device], Bucket] = {}
     for position, (tensor, owner) in enumerate(zip(tensors, owners, strict=True)):
@@ -70,7 +70,7 @@ def goes_direct(group: Group, buckets: Sequence[Bucket], shared: SharedMemoryBuf
     """Whether to use a `Round`, rather than one collective per bucket."""
     owners = len({bucket.owner for bucket in buckets})
     on_cpu = all(bucket.device.type == "cpu" for bucket in buckets)
-    return on_cpu and (shared is not None or group.size - 1 <= owners * _MOST_DIRECT_PEERS_PER_OWNER)
+    return on_cpu and (shared is not None or group.size - 1 <= owners * _MAX_DIRECT_PEERS_PER_OWNER)
 
 
 def publish(

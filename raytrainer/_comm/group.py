@@ -24,7 +24,7 @@ Message = tuple[int, memoryview]
 """Bytes, and the peer that they go to or come from."""
 _LENGTH_BYTES = 8
 _LARGEST_KEPT_FRAME, _RECENT_SHARES = 1 << 16, 8
-_MOST_DIRECT_SHARERS = 8
+_MAX_DIRECT_SHARERS = 8
 _CLOSED = "the group was closed"
 
 # Read-only buffers are only ever sent.
@@ -192,7 +192,7 @@ class Group:
                 self.arrivals += 1
             return frames
         rows = list(map(_as_tensor, frames))
-        if self.size > _MOST_DIRECT_SHARERS:
+        if self.size > _MAX_DIRECT_SHARERS:
             self.wait([Work(_guarded(self._gloo.allgather, [rows], [rows[self.rank].clone()]))])
         else:
             works = [self.receive(rows[peer], peer, tag=0) for peer in self.peers]

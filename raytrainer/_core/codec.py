@@ -22,7 +22,7 @@ _SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "f
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 _DTYPES = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}
-_MOST_LEVELS = 100
+_MAX_LEVELS = 100
 
 
 def encode(value: Any, tensors: dict[str, torch.Tensor], where: str, depth: int = 0) -> Any:
@@ -30,9 +30,9 @@ def encode(value: Any, tensors: dict[str, torch.Tensor], where: str, depth: int 
 
     Every JSON object in the result has one key, which names the type.
     """
-    if depth > _MOST_LEVELS:
+    if depth > _MAX_LEVELS:
         raise TaskError(
-            f"Can't save {where[:100]}...: it contains itself, or is nested over {_MOST_LEVELS} deep."
+            f"Can't save {where[:100]}...: it contains itself, or is nested over {_MAX_LEVELS} deep."
         )
 
     def each(items: Any) -> list[Any]:
@@ -64,7 +64,7 @@ def encode(value: Any, tensors: dict[str, torch.Tensor], where: str, depth: int 
                 "Keep state in ordinary tensors, or in sparse ones from to_sparse()."
             )
         case torch.Tensor():
-            where = where.encode(errors="replace").decode()  # safetensors refuses a lone surrogate
+            where = where.encode(errors="replace").decode()  # safetensors refuses a lone surrogate.
             while where in tensors:
                 where += "'"
             tensors[where] = value.detach()

@@ -101,13 +101,13 @@ class Feed(Protocol):
     def fingerprint(self, idle: Callable[[], None]) -> dict[str, Any]:
         """Returns JSON values that change when the data does."""
 
-    def witness(self, position: int, idle: Callable[[], None]) -> str | None:
+    def digest_before(self, position: int, idle: Callable[[], None]) -> str | None:
         """Returns a hash of the rows just before `position` in the latest view, to check a replay against.
 
         It is None for data that is the same every time it is read.
         """
 
-    def begins_alike(self, idle: Callable[[], None]) -> bool:
+    def has_same_first_rows(self, idle: Callable[[], None]) -> bool:
         """Returns whether the epoch that the latest view starts has the same first rows as the fingerprint."""
 
     def close(self) -> None: ...
@@ -133,10 +133,10 @@ class IndexedFeed:
     def fingerprint(self, idle: Callable[[], None] | None = None) -> dict[str, Any]:
         return self._shape.fingerprint
 
-    def witness(self, position: int, idle: Callable[[], None]) -> None:
+    def digest_before(self, position: int, idle: Callable[[], None]) -> None:
         return None
 
-    def begins_alike(self, idle: Callable[[], None]) -> bool:
+    def has_same_first_rows(self, idle: Callable[[], None]) -> bool:
         return True
 
     def close(self) -> None:

@@ -42,7 +42,7 @@ class Loader:
         self._lock = threading.Condition()
 
     def read(
-        self, view: View, spans: Iterable[range], idle: Callable[[], None]
+        self, view: View, ranges: Iterable[range], idle: Callable[[], None]
     ) -> Generator[Columns, None, None]:
         """Yields the columns for each range of positions. It calls `idle` while it waits, and `idle` may raise."""
         self._keep_only({block.key for block in view.blocks})
@@ -51,7 +51,7 @@ class Loader:
 
         def produce() -> None:
             try:
-                for gathered in self._gathers(view, iter(spans)):
+                for gathered in self._gathers(view, iter(ranges)):
                     ready.put(gathered)
                     if abandoned.is_set():
                         return
@@ -94,13 +94,13 @@ class Loader:
             self._closed = True
             self._lock.wait_for(lambda: not self._fetches, _CLOSE_TIMEOUT_SECONDS)
 
-    def _gathers(self, view: View, spans: Iterator[range]) -> Iterator[list[Columns]]:
+    def _gathers(self, view: View, ranges: Iterator[range]) -> Iterator[list[Columns]]:
         starts = np.cumsum([view.first_row, *(block.rows for block in view.blocks)])
         count = 1
-        while group := list(islice(spans, count)):
-            first, last = min(span.start for span in group), max(span.stop for span in group)
+        while group := list(islice(ranges, count)):
+            first, last = min(each.start for each in group), max(each.stop for each in group)
             around = view.order.rows_at(range(first, last))
-            rows = np.concatenate([around[span.start - first : span.stop - first] for span in group])
+            rows = np.concatenate([around[each.start - first : each.stop - first] for each in group])
             block_ids = np.unique(np.searchsorted(starts, rows, side="right") - 1)
             blocks = {starts[block_id]: self._load(view.blocks[block_id], view) for block_id in block_ids}
             gathered = gather(blocks, rows, list(map(len, group)))

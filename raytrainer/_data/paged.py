@@ -65,10 +65,10 @@ class PagedFeed:
     def fingerprint(self, idle: Callable[[], None]) -> dict[str, Any]:
         return self._shape.fingerprint
 
-    def witness(self, position: int, idle: Callable[[], None]) -> None:
+    def digest_before(self, position: int, idle: Callable[[], None]) -> None:
         return None
 
-    def begins_alike(self, idle: Callable[[], None]) -> bool:
+    def has_same_first_rows(self, idle: Callable[[], None]) -> bool:
         return True
 
     def close(self) -> None:

@@ -22,7 +22,7 @@ def read_like(source: Source, fingerprint: Mapping[str, Any]) -> Source:
     return source.with_training_schema(training) if isinstance(source, FileDataset | ImageDataset) else source
 
 
-def held_to(feed: IndexedFeed, fingerprint: Mapping[str, Any], label: str) -> IndexedFeed:
+def with_training_types(feed: IndexedFeed, fingerprint: Mapping[str, Any], label: str) -> IndexedFeed:
     """Checks an open split against the training data, and sets it to convert its numbers to the training types."""
     own = TrainingSchema.of(feed.fingerprint())
     feed.types = _expected_types(own, TrainingSchema.of(fingerprint), label)

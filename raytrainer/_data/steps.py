@@ -33,7 +33,7 @@ def micro_batches(step: range, plan: Plan) -> list[range]:
     return parts
 
 
-def deal(count: int, workers: int) -> tuple[range, ...]:
+def split_evenly(count: int, workers: int) -> tuple[range, ...]:
     """Splits `count` items into a contiguous range for each rank. Lower ranks take the remainder."""
     each, odd = divmod(count, workers)
     ends = accumulate((each + (rank < odd) for rank in range(workers)), initial=0)

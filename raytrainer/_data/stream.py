@@ -127,7 +127,7 @@ class StreamedFeed:
         self.head(idle)
         return {"read": "every epoch", **self._fingerprint}
 
-    def witness(self, position: int, idle: Callable[[], None]) -> str | None:
+    def digest_before(self, position: int, idle: Callable[[], None]) -> str | None:
         assert self._current, "there has been no view"
         with self._current.changed:
             blocks, first_row = list(self._current.blocks), self._current.first_row
@@ -135,7 +135,7 @@ class StreamedFeed:
         found, _ = self._describe(blocks, start - first_row, position - start, idle)
         return xxhash.xxh3_64_hexdigest(json.dumps(without_notes(found)).encode())
 
-    def begins_alike(self, idle: Callable[[], None]) -> bool:
+    def has_same_first_rows(self, idle: Callable[[], None]) -> bool:
         assert self._current, "there has been no view"
         blocks = self._current.leading(max(_LEADING_ROWS, self._plan.batch_size), idle)
         found, _ = self._describe(blocks, 0, _LEADING_ROWS, idle)

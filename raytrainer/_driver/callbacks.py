@@ -28,7 +28,7 @@ class Callbacks:
         self.on_exit: Callable[[str], None] = lambda _: None
         self._exited: set[str] = set()
         self.by_name: dict[str, Any] = {}
-        for callback in callbacks:  # named by kind, so that adding another kind moves nobody's state
+        for callback in callbacks:  # Naming by kind keeps each one's state if another kind is added.
             kind = getattr(callback, "__name__", type(callback).__name__)
             seen[kind] += 1
             self.by_name[kind if seen[kind] == 1 else f"{kind} {seen[kind]}"] = callback

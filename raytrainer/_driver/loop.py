@@ -29,7 +29,7 @@ from raytrainer._worker.worker import Worker
 log = logging.getLogger(__name__)
 
 _STEPS_BEFORE_PROFILE, _PROFILED_STEPS = 2, 5
-_MOST_UNDONE_IN_A_ROW = 3
+_MAX_UNDONE_IN_A_ROW = 3
 
 
 class _StopWaiting(Exception):
@@ -109,9 +109,9 @@ class Driver:
     def _undo(self, index: int, call: int, weight: str) -> None:
         """Roll back, and have the replay skip this update. Each replay is costly, so a few in a row end the run."""
         self._undone[index, call] = weight
-        if {step for step, _ in self._undone} >= set(range(index + 1 - _MOST_UNDONE_IN_A_ROW, index + 1)):
+        if {step for step, _ in self._undone} >= set(range(index + 1 - _MAX_UNDONE_IN_A_ROW, index + 1)):
             raise NoUpdatesError(
-                f"{_MOST_UNDONE_IN_A_ROW} updates in a row left {weight} not finite. Check the optimizer's settings."
+                f"{_MAX_UNDONE_IN_A_ROW} updates in a row left {weight} not finite. Check the optimizer's settings."
             ) from None
         log.warning("Step %d left %s not finite, so the run goes back and skips it.", index + 1, weight)
         self._regrouper.roll_back()
@@ -283,7 +283,7 @@ class Driver:
     def _begin(self) -> None:
         context, step, workers = self._context, self._progress.step, len(self._worker_group.ranks)
         self._validator.check(self._regrouper.plateau_modes)
-        self._started = context.signals.patient = True
+        self._started = context.signals.deferred = True
         self._speed = PerfMeter()
         self._profile_from = step + _STEPS_BEFORE_PROFILE if context.run.profile else None
         for trigger in (self._log_every, self._validate_every, self._save_every):

@@ -1,4 +1,4 @@
-"""The validation metric that picks the best checkpoint, and what a resume makes of its earlier values."""
+"""The validation metric that picks the best checkpoint, and its earlier values after a resume."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Monitor:
         return best
 
     def scheduled_values(self, history: History, every: int | str, finished_epochs: int) -> list[float]:
-        """Without those of the extra validation that ends each attempt at a finished run."""
+        """The monitored values so far, without the extra validation at the end of a finished run."""
         trigger = Trigger(every)
         ended = {step: epoch for epoch, step in history.last_steps().items() if epoch <= finished_epochs}
         return [

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from raytrainer._core.errors import ClusterError
 
-_LEAST_SHARE_OF_TIME, _MOST_SHARE_OF_TIME = 0.01, 0.02
-_LEAST_SECONDS_APART = 1.0
-_MOST_CREDITED_DELAY = 0.5
+_MIN_SHARE_OF_TIME, _MAX_SHARE_OF_TIME = 0.01, 0.02
+_MIN_SECONDS_APART = 1.0
+_MAX_CREDITED_DELAY = 0.5
 
 
 class SnapshotPacer:
@@ -20,8 +20,8 @@ class SnapshotPacer:
 
     def __init__(self) -> None:
         self._step_seconds: deque[float] = deque(maxlen=9)
-        self._seconds_to_go = _LEAST_SECONDS_APART
-        # The least of these counts. The zero hides the first two snapshots, which also pay for fresh pages.
+        self._seconds_to_go = _MIN_SECONDS_APART
+        # The smallest of these costs is used. The zero hides the first two snapshots, which also fault pages in.
         self._costs = deque([0.0], maxlen=3)
         self._failures, self._seconds_in_steps = 0, 0.0
 
@@ -31,7 +31,7 @@ class SnapshotPacer:
 
     def note_step(self, seconds: float) -> None:
         self._step_seconds.append(seconds)
-        credited = min(seconds, self.usual_step_seconds + _MOST_CREDITED_DELAY)
+        credited = min(seconds, self.usual_step_seconds + _MAX_CREDITED_DELAY)
         self._seconds_to_go -= credited
         self._seconds_in_steps += credited
 
@@ -41,17 +41,17 @@ class SnapshotPacer:
     def is_due(self) -> bool:
         return self._seconds_to_go <= 0
 
-    def hurry(self) -> None:
+    def make_due(self) -> None:
         self._seconds_to_go = 0
 
-    def charge(self, seconds: float) -> None:
-        """A snapshot has just held training up for this long."""
+    def note_snapshot(self, seconds: float) -> None:
+        """Schedule the next snapshot, given that the last one held training up for this long."""
         self._costs.append(seconds)
         cost = min(self._costs)
         # Young's rule: a run loses least where snapshots cost as much as the steps that failures undo.
         best_share = math.sqrt(cost * self._failures / (2 * max(1, self._seconds_in_steps)))
-        share = min(max(_LEAST_SHARE_OF_TIME, best_share), _MOST_SHARE_OF_TIME)
-        self._seconds_to_go = max(_LEAST_SECONDS_APART, cost / share)
+        share = min(max(_MIN_SHARE_OF_TIME, best_share), _MAX_SHARE_OF_TIME)
+        self._seconds_to_go = max(_MIN_SECONDS_APART, cost / share)
 
 
 class FailureBudget:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from raytrainer._engine.step import StepReport
 
 _PHASES = ("data", "forward", "backward", "exchange", "update")
-_LEAST_SECONDS_APART = 2.0
+_MIN_SECONDS_APART = 2.0
 
 
 class PerfMeter:
@@ -23,14 +23,14 @@ class PerfMeter:
         self._steps += 1
         for phase, seconds in report.seconds.items():
             self._seconds[phase] += seconds
-        if step > self._furthest_step:  # a replayed step is no gain
+        if step > self._furthest_step:  # A replayed step is no progress.
             self._furthest_step = step
             self._useful_seconds += sum(report.seconds.values())
 
     def read(self, workers: int, *, final: bool = False) -> dict[str, float]:
         """The means since the last reading, or nothing if that was only a moment ago."""
         now = time.monotonic()
-        if not self._steps or (now - self._last_reading < _LEAST_SECONDS_APART and not final):
+        if not self._steps or (now - self._last_reading < _MIN_SECONDS_APART and not final):
             return {}
         values = {
             "rows_per_second": self._rows / (now - self._last_reading),

@@ -128,7 +128,7 @@ class Regrouper:
         if not self._context.cluster.snapshots:
             self._snapshots.drop()
         if self._disruption and size_before:
-            self._snapshots.pacer.hurry()  # Some part of the state now has only one copy.
+            self._snapshots.pacer.make_due()  # Some part of the state now has only one copy.
             self._report(self._disruption)
         self._disruption = None
 

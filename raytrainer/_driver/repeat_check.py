@@ -18,19 +18,19 @@ class RepeatCheck:
         self._noted: Progress | None = None
 
     def note(self, progress: Progress, idle: Callable[[], None]) -> None:
-        digest = self._feed.witness(progress.position, idle)
+        digest = self._feed.digest_before(progress.position, idle)
         progress.witness, self._noted = (
             (progress.epochs, progress.position, digest) if digest else None,
             progress,
         )
 
     def check(self, progress: Progress, idle: Callable[[], None]) -> None:
-        """It has work to do only after a resume or a rollback, which bring a `Progress` of their own."""
+        """Compare the rows after a resume or a rollback. Those are recognized by their new `Progress` object."""
         if progress is not self._noted:
             replays = self._noted is not None and self._noted.step > progress.step
             if progress.position:
                 self._check_the_rows_before(progress, idle)
-            elif replays and not self._feed.begins_alike(idle):
+            elif replays and not self._feed.has_same_first_rows(idle):
                 log.warning(
                     "The training data gave other leading rows when it ran again, so the replay of epoch %d differs "
                     "from the steps that were lost. %s",
@@ -43,7 +43,9 @@ class RepeatCheck:
         if not progress.witness:
             return
         *place, digest = progress.witness
-        if place != [progress.epochs, progress.position] or self._feed.witness(progress.position, idle) in (
+        if place != [progress.epochs, progress.position] or self._feed.digest_before(
+            progress.position, idle
+        ) in (
             None,
             digest,
         ):

@@ -21,9 +21,9 @@ class StopNow(BaseException):
 class Signals:
     def __init__(self) -> None:
         self.received: str | None = None
-        self.patient = False
-        """Whether there is work to save. Until then, a signal raises `StopNow`."""
-        self._news = SimpleQueue[str | None]()  # a handler may put into this, but may not log
+        self.deferred = False
+        """Whether a signal waits for the run to save. Until there is work to save, it raises `StopNow`."""
+        self._to_announce = SimpleQueue[str | None]()  # A signal handler may use a queue, but must not log.
 
     @contextmanager
     def handled(self) -> Iterator[None]:
@@ -35,16 +35,16 @@ class Signals:
         finally:
             for number, handler in before.items() if _on_main_thread() else ():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
-            self._news.put(None)
+            self._to_announce.put(None)
             wait([announced], timeout=1)
 
     @contextmanager
     def unmasking(self) -> Iterator[None]:
-        """A wait inside Ray turns what a signal's handler raises into an error of its own."""
+        """Raise `StopNow` again where a wait inside Ray has turned it into an error of Ray's."""
         try:
             yield
         except Exception:
-            if self.received and not self.patient:
+            if self.received and not self.deferred:
                 raise StopNow from None
             raise
 
@@ -56,18 +56,18 @@ class Signals:
     def receive(self, what: str) -> None:
         if self.received is None:
             self.received = what
-            if not self.patient:
+            if not self.deferred:
                 raise StopNow
-            self._news.put(what)
+            self._to_announce.put(what)
 
     def _announce(self) -> None:
-        """At once, though the driver may be long in a validation, in a save or behind a frozen worker."""
-        if what := self._news.get():
+        """Log the signal at once, since the driver may be busy with a validation, a save or a frozen worker."""
+        if what := self._to_announce.get():
             impatient = " Another ends the run at once." if what == "SIGINT" else ""
             log.warning("Got %s: stopping, and saving any new steps first.%s", what, impatient)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
-        if self.received and number == signal.SIGINT:  # supervisors repeat SIGTERM, and mean no more by it
+        if self.received and number == signal.SIGINT:  # A repeated SIGTERM is normal, so only Ctrl-C counts.
             raise KeyboardInterrupt
         self.receive(signal.Signals(number).name)
 

@@ -49,7 +49,7 @@ class Snapshotter:
         self._fits = all(self._workers.each(Worker.take_snapshot, self._taken, choose_backups(ranks)))
         if self._fits:
             del self._snapshots[1:]
-            self.pacer.charge(time.monotonic() - began + _PAUSE_SECONDS)
+            self.pacer.note_snapshot(time.monotonic() - began + _PAUSE_SECONDS)
         else:
             self._context.state.warn_once(NO_ROOM_FOR_COPIES)
             self.drop()

@@ -35,7 +35,7 @@ class Progress:
     stop_reason: str | None = None
     concluded: bool = False
     witness: tuple[int, int, str] | None = None
-    """For a lazy data set: an epoch, a position, and a digest of the rows before it."""
+    """For `RepeatCheck`: an epoch, a position, and a digest of the rows before it."""
     since_log: Sums = field(default_factory=dict)
     since_epoch: Sums = field(default_factory=dict)
     gauges: dict[str, float] = field(default_factory=dict)

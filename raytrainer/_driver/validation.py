@@ -15,7 +15,7 @@ from raytrainer._worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
-_MOST_KEYS_SHOWN = 20
+_MAX_KEYS_SHOWN = 20
 
 
 class Validator:
@@ -65,6 +65,6 @@ class Validator:
                 "Validation reports no %s, so no best checkpoint is kept. Set Run.monitor and Run.mode. "
                 "Its keys are: %s.",
                 key,
-                ", ".join(list(scores)[:_MOST_KEYS_SHOWN]) or "none",
+                ", ".join(list(scores)[:_MAX_KEYS_SHOWN]) or "none",
             )
         state.emit(events.Validated(step=progress.step, epoch=progress.epoch, metrics=scores))

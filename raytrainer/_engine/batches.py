@@ -58,7 +58,7 @@ def _as_tensor(array: np.ndarray, dtype: torch.dtype | None = None) -> torch.Ten
 
 
 def _rounds_whole_numbers(column: np.ndarray, dtype: torch.dtype) -> bool:
-    """Ids and times that arrive as floats, as integers with gaps do. Fractions are expected to round."""
+    """Whether the cast would change ids or times, which arrive as floats if some are missing."""
     if column.itemsize <= dtype.itemsize:
         return False
     large = column[np.abs(column) > 2 / torch.finfo(dtype).eps]
@@ -66,7 +66,7 @@ def _rounds_whole_numbers(column: np.ndarray, dtype: torch.dtype) -> bool:
     return not whole.to(dtype).to(whole.dtype).equal(whole)
 
 
-@cache  # once in each process
+@cache  # It warns once in each process.
 def _warn_of_rounding(name: str, dtype: torch.dtype) -> None:
     log.warning(
         "The column %r has whole numbers that %s rounds. They arrive as floats, as integers with missing "
@@ -94,7 +94,7 @@ def prefetched(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
 
 
 def _start_moving(batch: Any, device: torch.device) -> Callable[[], Any]:
-    """Returns the call that takes the batch."""
+    """Start the copy, and return a function that waits for it and gives the batch."""
     if is_gpu(device):
         return _uploader(device).start(batch)
     return lambda: map_tensors(lambda tensor: tensor.to(device), batch)
@@ -123,7 +123,7 @@ class _Uploader:
             # A copy from pageable memory would block. `empty_like` keeps a format such as channels_last.
             pinned.append(torch.empty_like(tensor, pin_memory=True).copy_(tensor))
             uploaded = torch.empty_like(tensor, device=self._device)
-            self._stream.wait_stream(computing)  # its kernels may still be using that memory
+            self._stream.wait_stream(computing)  # Earlier kernels may still be using that memory.
             with self._stream:
                 return uploaded.copy_(pinned[-1], non_blocking=True)
 

@@ -1,7 +1,7 @@
 """Buffers that a forward pass changes, such as BatchNorm's statistics.
 
 Every micro-batch starts from the step's buffers, and the first micro-batch's result is kept. That rule
-knows nothing of the worker count. Non-persistent buffers count as caches, and are left alone.
+gives the same result on any number of workers. Non-persistent buffers count as caches, and are left alone.
 """
 
 from collections import defaultdict
@@ -55,7 +55,7 @@ class Buffers:
         self._before, self._kept = self._copy(), {}
 
     def keep(self) -> None:
-        """The micro-batch that has just run is the step's first."""
+        """Keep the buffers' present values as the step's result. Call this after the first micro-batch."""
         self._kept = self._copy()
 
     def rewind(self) -> None:
@@ -76,7 +76,7 @@ class Buffers:
     def overflows(self) -> list[torch.Tensor]:
         """Flags, which may still be on the device, for whether a kept buffer is no longer finite."""
         groups = defaultdict[Any, list[tuple[torch.Tensor, torch.Tensor]]](list)
-        for before, kept in self._kept_floats().values():  # they are joined, to save kernel launches
+        for before, kept in self._kept_floats().values():  # Joining them saves kernel launches.
             groups[kept.dtype, kept.device].append((before.flatten(), kept.flatten()))
         return [_overflowed(*map(torch.cat, zip(*pairs, strict=True))) for pairs in groups.values()]
 
@@ -107,7 +107,7 @@ class Buffers:
         return {name: None if each is None else each.detach().clone() for name, each in tensors.items()}
 
     def _write(self, name: str, value: torch.Tensor | None) -> None:
-        """Into the step's first tensor: one that a forward pass assigned may be a view of anything."""
+        """Write into the tensor that the step began with. One that a forward pass assigned may be a view."""
         tensor = self._tensors[name]
         if tensor is not None and value is not None and _is_laid_out_alike(tensor, value):
             tensor.detach().copy_(value)
@@ -117,7 +117,7 @@ class Buffers:
             setattr(*self._locations[name], tensor)
 
     def _kept_floats(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-        """Each one before and after, unless it is a large table or has just been resized."""
+        """Each float buffer's old and new value, unless it is a large table or has just been resized."""
         return {
             name: (before, kept)
             for name, kept in self._kept.items()
@@ -143,7 +143,7 @@ class EvalBuffers:
             place: tensor.detach().clone()
             for place, tensor in self._tensors.items()
             if is_dense(tensor)
-            and tensor.nbytes < _ALWAYS_SENT_BELOW_BYTES  # a large one may be quantized weights
+            and tensor.nbytes < _ALWAYS_SENT_BELOW_BYTES  # A large buffer may hold quantized weights.
         }
         self._attributes = [AttributeWatch(module, MODULE_ATTRIBUTES, depth=0) for module in task.modules()]
 
@@ -162,7 +162,7 @@ class EvalBuffers:
 
 
 def is_running_statistic(name: str) -> bool:
-    """The buffers of normalization layers, in which no NaN or infinity is ever meant."""
+    """Whether this is a normalization layer's buffer, in which a NaN or an infinity is always a fault."""
     return name.rpartition(".")[2].startswith("running_")
 
 

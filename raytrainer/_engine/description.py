@@ -80,7 +80,7 @@ def _probe(function: Any) -> list[str]:
     for step in _PROBED_STEPS:
         try:
             values.append(f"{float(function(step)):.7g}")
-        except Exception:  # a schedule need not be defined past its end
+        except Exception:  # A schedule need not be defined past its end.
             break
     return values
 
@@ -102,7 +102,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, numbers.Integral):
         return int(value)
     if isinstance(value, numbers.Real):
-        return f"{float(value):.12g}"  # text, for infinities; rounded, for other machines' math libraries
+        return f"{float(value):.12g}"  # JSON lacks infinities, and machines differ in the last digits.
     if isinstance(value, Mapping):
         value = sorted(value.items(), key=lambda item: str(item[0]))
     if isinstance(value, list | tuple):

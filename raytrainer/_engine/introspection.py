@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
-"""Those that every module has."""
+"""The attributes that every module has."""
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 # Their state is saved by other means, so a reference to one is never state itself.
 _SAVED_ELSEWHERE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
@@ -22,7 +22,7 @@ _ITEMS_LOOKED_AT = 8
 
 
 def persistent_buffers(task: nn.Module) -> dict[str, tuple[nn.Module, str]]:
-    """Each one's module and attribute, by its full name. Unlike `named_buffers`, it lists those that are None."""
+    """Each buffer's module and attribute, by full name. Unlike `named_buffers`, it lists those that are None."""
     return {
         f"{path}.{name}".lstrip("."): (module, name)
         for path, module in task.named_modules()
@@ -32,7 +32,7 @@ def persistent_buffers(task: nn.Module) -> dict[str, tuple[nn.Module, str]]:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """Rises with each write in place, except for one through `.data`."""
+    """A counter that rises with each in-place write, except for writes through `.data`."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -58,7 +58,7 @@ class AttributeWatch:
 
     def __init__(self, owner: Any, ignored: Set[str], depth: int = 2, saved: Set[int] = frozenset()) -> None:
         self._owner, self._ignored, self._depth, self._saved = owner, ignored, depth, saved
-        self._values = self._read()  # held, so that no other object can take one's id
+        self._values = self._read()  # Holding them keeps their ids from being reused.
         self._signatures = {name: self._signature(value, depth) for name, value in self._values.items()}
 
     def changed(self) -> dict[str, Any]:
@@ -75,7 +75,7 @@ class AttributeWatch:
 
     def _signature(self, value: Any, depth: int) -> Hashable:
         if is_scalar(value):
-            return repr(value)  # as text, NaN equals itself
+            return repr(value)  # As text, NaN equals itself.
         is_code = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
         if not depth or is_code or id(value) in self._saved or isinstance(value, _SAVED_ELSEWHERE):
             return id(value)

@@ -34,7 +34,7 @@ def find_likely_mistakes(
 
 
 def _problem_of(value: Any, registered: set[nn.Module], schedulers: list[Any]) -> str | None:
-    """A warning, with a gap for the attribute's name."""
+    """A warning, with `{}` for the attribute's name."""
     if isinstance(value, _GENERATORS):
         return (
             "The random generator {} starts over when the workers change, and what it gives depends on their "

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from raytrainer._core.errors import NoUpdatesError, TaskError
 
 REMEDY = "Check the data for missing values, lower the learning rate, or set Plan(on_nonfinite='skip')."
-_MOST_SKIPS_IN_A_ROW = 100
+_MAX_SKIPS_IN_A_ROW = 100
 _FIRST_FP16_SCALE = 2.0**16
 _UPDATES_BEFORE_DOUBLING = 2000
 
@@ -36,7 +36,7 @@ class LossScaler:
     ) -> str | None:
         """Why the update must be skipped, if it must. Raises where the run has to end.
 
-        `nonfinite` names a buffer or weight that the step would leave not finite.
+        `nonfinite` names a buffer or weight in which the step would put a NaN or an infinity.
         """
         state = self.state
         if loss is None:
@@ -64,7 +64,7 @@ class LossScaler:
 
     def _skip(self, why: str) -> str:
         self.state.skips += 1
-        if self.state.skips >= _MOST_SKIPS_IN_A_ROW:
+        if self.state.skips >= _MAX_SKIPS_IN_A_ROW:
             raise NoUpdatesError(
                 f"{self.state.skips} steps in a row made no update, the last because {why}. "
                 "Check the data, the loss weights and the learning rate."

@@ -13,7 +13,7 @@ from raytrainer._core.errors import TaskError
 
 LOSS = "loss"
 ROWS = ""
-"""Stands in `Weights` for every term that has no weight of its own."""
+"""The key in `Weights` for all terms that have no weight of their own."""
 
 Weights = dict[str, float]
 Scalar = torch.Tensor | float
@@ -68,7 +68,7 @@ def weight_of(term: str, weights: Weights) -> float:
 
 
 def is_weightless(weights: Weights) -> bool:
-    """Such a micro-batch is skipped, since its mean is NaN."""
+    """Whether a micro-batch's weights are all 0. It is then skipped, since its mean would be NaN."""
     return not any([weight for term, weight in weights.items() if term != ROWS] or [weights[ROWS]])
 
 
@@ -122,7 +122,7 @@ def means_of(records: Iterable[tuple[dict[str, float], Weights]], totals: Weight
 def exact_sum(values: Sequence[float]) -> float:
     try:
         return math.fsum(values)
-    except (OverflowError, ValueError):  # fsum refuses infinities of both signs
+    except (OverflowError, ValueError):  # It refuses infinities of both signs.
         return math.nan
 
 

@@ -39,7 +39,7 @@ def profiling(task: nn.Module, device: torch.device) -> Iterator[Profile]:
         ranges.pop().__exit__(None, None, None)
 
     hooks = []
-    names = {module: name for name, module in uncompiled_modules(task)}  # a shared layer counts once
+    names = {module: name for name, module in uncompiled_modules(task)}  # A shared layer counts once.
     for module, name in names.items():
         if name and not isinstance(module, torch.jit.ScriptModule):
             hooks.append(

@@ -28,7 +28,7 @@ _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 def build_task(make_task: Callable[[], Task], plan: Plan, device: torch.device) -> Task:
     if plan.bitwise:
-        torch.set_num_threads(1)  # kernels split their sums by thread, initializers' too
+        torch.set_num_threads(1)  # Kernels split their sums by thread, and so do initializers.
     if deterministic := plan.bitwise and is_gpu(device):
         require_deterministic_kernels(device)
     reseed(device, plan.seed, "construct")
@@ -36,7 +36,7 @@ def build_task(make_task: Callable[[], Task], plan: Plan, device: torch.device) 
     check_is_task(type(task))
     task.place(device)
     materialize_views(task)
-    if deterministic:  # again, since a constructor may well switch cudnn.benchmark on
+    if deterministic:  # Do it again, since a constructor may switch cudnn.benchmark on.
         require_deterministic_kernels(device)
     return task
 
@@ -87,7 +87,7 @@ class Replica:
             )
             metrics.update("", output.metric_arguments)
             if self.plan.bitwise:
-                metrics.set_aside()
+                metrics.start_new_partial()
             values = losses.to_floats(list(output.scalars.values()))
             records.append((dict(zip(output.scalars, values, strict=True)), weights))
             buffers.undo()

@@ -1,4 +1,4 @@
-"""Where a worker's time goes, by the host's clock alone: it never waits for the device."""
+"""Measures where a worker's time goes. It uses the host's clock, and never waits for the device."""
 
 import time
 from collections import defaultdict
@@ -7,12 +7,12 @@ from collections import defaultdict
 class Stopwatch:
     def __init__(self) -> None:
         self.laps = 0
-        """Rises while the worker gets anywhere."""
+        """Counts the laps, which shows the driver that the worker makes progress."""
         self._seconds = defaultdict[str, float](float)
         self._last = time.perf_counter()
 
     def lap(self, phase: str) -> None:
-        """Book the time since the last lap to `phase`."""
+        """Add the time since the last lap to `phase`."""
         now = time.perf_counter()
         self._seconds[phase] += now - self._last
         self._last = now

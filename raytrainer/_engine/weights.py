@@ -14,7 +14,7 @@ from raytrainer._engine.names import by_plain_name, plain_name
 
 
 def load_weights(task: nn.Module, saved: SavedState, strict: bool = True) -> None:
-    """Without `strict`, it loads those that fit."""
+    """Without `strict`, load the weights that fit and ignore the others."""
     notes = fetch_present(saved, [MODULE_VERSIONS, RESIZED_BUFFERS])
     stored, buffers = [str(key[-1]) for key in saved.under("model")], by_plain_name(persistent_buffers(task))
     unfilled = [name for name, place in buffers.items() if getattr(*place) is None]
@@ -58,7 +58,7 @@ def _misfits(
 
 
 def _resize(task: nn.Module, module: nn.Module, buffer: str, like: torch.Tensor | None) -> None:
-    """It goes to the device of the nearest tensor that the task has."""
+    """Replace a buffer by one shaped like the saved value, on the device of the task's nearest tensor."""
     nearest = (
         each for each in [getattr(module, buffer), *module.parameters(), *task.parameters()] if is_dense(each)
     )

@@ -12,7 +12,7 @@ from raytrainer._comm.group import Rendezvous
 from raytrainer._data.feed import View
 
 _PREFIX = "activity"
-_MOST_ROWS = 256
+_MAX_ROWS = 256
 
 
 class ActivityReporter:
@@ -24,16 +24,16 @@ class ActivityReporter:
         self._rank = 0
 
     def connect(self, at: Rendezvous) -> None:
-        """On a connection of its own, since a wait in the group's would hold the reports up."""
+        """Open a connection of its own, since a wait on the group's connection would delay the reports."""
         if at.port:
-            with suppress(OSError, RuntimeError):  # the driver notices that by itself
+            with suppress(OSError, RuntimeError):  # The driver notices a lost connection by itself.
                 self._store, self._rank = connect_store(at.host, at.port, _PREFIX), at.rank
 
     def report(self, doing: str, view: View | None = None, micro_batches: Sequence[range] = ()) -> None:
         self.doing = doing
         if self._store is not None:
             positions = range(micro_batches[0].start, micro_batches[-1].stop) if micro_batches else range(0)
-            rows = view.order.rows_at(positions[:_MOST_ROWS]).tolist() if view and positions else []
+            rows = view.order.rows_at(positions[:_MAX_ROWS]).tolist() if view and positions else []
             try:
                 self._store.set(str(self._rank), json.dumps([doing, rows, len(positions)]))
             except RuntimeError:
@@ -41,7 +41,7 @@ class ActivityReporter:
 
 
 def last_activity(store: Store, rank: int) -> str | None:
-    """From the driver's end of the store: a phrase such as "in step 39, with rows 456-467"."""
+    """On the driver, read what a worker reported last, such as "in step 39, with rows 456-467"."""
     if not store.check([key := f"{_PREFIX}/{rank}"]):
         return None
     doing, rows, count = json.loads(store.get(key))

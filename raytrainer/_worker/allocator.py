@@ -10,8 +10,6 @@ def keep_freed_memory() -> None:
     """glibc returns each step's gradients to the kernel, and the next step pays a fault for every page."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # its upper limit
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # glibc allows no more.
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-        mallopt(
-            _M_TOP_PAD, 64 << 20
-        )  # a thread's heaps are this large, and are unmapped unless it is as much
+        mallopt(_M_TOP_PAD, 64 << 20)  # glibc unmaps a thread's 64 MiB heaps unless the padding is as large.

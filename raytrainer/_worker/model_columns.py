@@ -30,7 +30,7 @@ def find_model_columns(replica: Replica, sample: Columns) -> ModelColumns:
 
     def predict(without: str | None = None) -> Columns:
         columns = {name: column for name, column in sample.items() if name != without}
-        outputs = replica.predict(0, rows, copy.deepcopy(columns))  # collate may change its argument
+        outputs = replica.predict(0, rows, copy.deepcopy(columns))  # `collate` may change its argument.
         replica.stopwatch.lap("validate")
         return outputs
 

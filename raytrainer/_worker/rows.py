@@ -10,7 +10,7 @@ from itertools import islice
 from raytrainer._core.settings import Plan
 from raytrainer._data.feed import View
 from raytrainer._data.loader import Columns, Loader
-from raytrainer._data.steps import cut, deal, micro_batches
+from raytrainer._data.steps import cut, micro_batches, split_evenly
 from raytrainer._worker.messages import StepRange
 
 Split = tuple[str, ...]
@@ -23,7 +23,7 @@ def step_layouts(
     """For each step: the positions of its micro-batches, and each rank's share of those micro-batches."""
     for step in islice(cut(range(steps.position, steps.view.stop), plan.batch_size), steps.max_steps):
         parts = micro_batches(step, plan)
-        yield parts, deal(len(parts), workers)
+        yield parts, split_evenly(len(parts), workers)
 
 
 class RowReader:

@@ -19,7 +19,7 @@ from raytrainer._core.storage import Location
 from raytrainer._core.task_errors import as_task_error, missing_column_hint
 from raytrainer._data.feed import View
 from raytrainer._data.loader import Columns
-from raytrainer._data.steps import cut, deal
+from raytrainer._data.steps import cut, split_evenly
 from raytrainer._engine import state
 from raytrainer._engine.batches import StepRows
 from raytrainer._engine.engine import Engine
@@ -197,7 +197,7 @@ class Worker:
         assert self._replica, "the worker has joined no group"
         self._activity.report("validating")
         parts = list(cut(range(view.stop), self._plan.micro_batch_size or self._plan.batch_size))
-        share = deal(len(parts), self._group.size)[self._group.rank]
+        share = split_evenly(len(parts), self._group.size)[self._group.rank]
 
         def announced(loaded: Iterator[Columns]) -> Iterator[tuple[int, int, Columns]]:
             for index in share:
@@ -230,9 +230,8 @@ class Worker:
         self.leave()
         self._reports.clear()
         self._name, self._activity = f"The worker of rank {at.rank}", ActivityReporter("joining its group")
-        if is_gpu(
-            self._device
-        ):  # An error from the abort must surface now, or the task would be blamed for it.
+        # An error from NCCL's abort must surface now, or it would look like the task's.
+        if is_gpu(self._device):
             torch.accelerator.synchronize(self._device)
         self._replica = None  # This frees the optimizer state before NCCL asks for memory.
         self._tasks.reset()

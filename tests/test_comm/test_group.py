@@ -170,11 +170,11 @@ def test_a_backward_pass_over_tcp_frees_its_gradients_as_it_sends_them(fit, pool
 def test_the_collectives_that_nccl_and_large_groups_use_match_over_gloo(fit, pool, optimize):
     def set_limits(peers, sharers):
         def apply(_):
-            buckets._MOST_DIRECT_PEERS_PER_OWNER, group_module._MOST_DIRECT_SHARERS = peers, sharers
+            buckets._MAX_DIRECT_PEERS_PER_OWNER, group_module._MAX_DIRECT_SHARERS = peers, sharers
 
         pool.ask(dict.fromkeys(range(4), apply))
 
-    usual = buckets._MOST_DIRECT_PEERS_PER_OWNER, group_module._MOST_DIRECT_SHARERS
+    usual = buckets._MAX_DIRECT_PEERS_PER_OWNER, group_module._MAX_DIRECT_SHARERS
     expected = fit(Noisy, table(), table(20, seed=1), workers=3)
     set_limits(0, 0)
     try:

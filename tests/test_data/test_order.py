@@ -18,7 +18,7 @@ from raytrainer._data.loader import Loader
 from raytrainer._data.order import LANES, Order, window_for
 from raytrainer._data.paged import Page, PagedFeed
 from raytrainer._data.reader import Reader
-from raytrainer._data.steps import cut, deal, micro_batches, total_steps
+from raytrainer._data.steps import cut, micro_batches, split_evenly, total_steps
 from raytrainer._data.stream import StreamedFeed
 from raytrainer._driver.repeat_check import RepeatCheck
 from raytrainer._driver.trainer_state import Progress
@@ -97,12 +97,14 @@ def steps_of(feed, plan, workers, position=0, epoch=0):
         layouts = [micro_batches(step, plan) for step in cut(range(position, view.stop), plan.batch_size)]
         streams = [
             loader.read(
-                view, [parts[i] for parts in layouts for i in deal(len(parts), workers)[rank]], lambda: None
+                view,
+                [parts[i] for parts in layouts for i in split_evenly(len(parts), workers)[rank]],
+                lambda: None,
             )
             for rank, loader in enumerate(loaders)
         ]
         for parts in layouts:
-            shares = enumerate(deal(len(parts), workers))
+            shares = enumerate(split_evenly(len(parts), workers))
             steps.append([next(streams[rank])["id"].tolist() for rank, share in shares for _ in share])
         position = view.stop
         if view.ends_epoch:
@@ -245,10 +247,10 @@ def test_a_replay_from_an_epochs_start_tells_of_a_pipeline_that_gives_other_rows
 
     sizes = chain([200], repeat(200 if repeats else 199))
     feed = stream_of(execute, rt.Plan(batch_size=10, epochs=3))
-    witness = RepeatCheck(feed, changes_allowed=False)
+    repeat_check = RepeatCheck(feed, changes_allowed=False)
     for progress in (Progress(), Progress(step=45, epochs=2, position=50), Progress(step=20, epochs=1)):
         assert "other leading rows" not in caplog.text
         feed.view(progress.epochs, progress.position, lambda: None)
-        witness.check(progress, lambda: None)
+        repeat_check.check(progress, lambda: None)
     feed.close()
     assert ("the replay of epoch 2 differs" in caplog.text) != repeats

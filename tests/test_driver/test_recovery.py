@@ -77,7 +77,7 @@ def test_a_lost_rank_0_is_made_up_for_from_memory(run, optimize):
 def test_a_regrouping_is_followed_by_a_snapshot_since_parts_of_the_last_have_lost_their_second_copy(
     run, monkeypatch
 ):
-    monkeypatch.setattr(pacing, "_LEAST_SECONDS_APART", math.inf)
+    monkeypatch.setattr(pacing, "_MIN_SECONDS_APART", math.inf)
     faults = [Fault(5, "drain", (0,)), Fault(20, "kill", (0,))]
     drained, killed = run(workers=(1, 3), checkpoint_every=100, faults=faults).recoveries
     assert killed.step > drained.step
@@ -133,7 +133,7 @@ def test_snapshots_are_spaced_to_cost_1_percent_of_the_time_whatever_one_odd_mea
     pacer = pacing.SnapshotPacer()
 
     def steps_after(cost, first_step=0.25):
-        pacer.charge(cost)
+        pacer.note_snapshot(cost)
         pacer.note_step(first_step)
         return next(count for count in range(1, 999) if pacer.is_due() or pacer.note_step(0.25))
 
@@ -150,7 +150,7 @@ def test_frequent_failures_bring_snapshots_closer_up_to_a_bound_on_their_cost(fa
     for _ in range(failures):
         pacer.note_failure()
     for _ in range(3):
-        pacer.charge(0.25)
+        pacer.note_snapshot(0.25)
     steps = next(count for count in range(999) if pacer.is_due() or pacer.note_step(0.25))
     assert steps == steps_apart
 

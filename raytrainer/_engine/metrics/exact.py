@@ -10,7 +10,8 @@ from torchmetrics import Metric, classification
 from torchmetrics.metric import CompositionalMetric
 from torchmetrics.wrappers import ClasswiseWrapper, MinMaxMetric
 
-_PASSING_ON = (ClasswiseWrapper, CompositionalMetric, MinMaxMetric)  # their arguments, unchanged
+# These pass their arguments on unchanged.
+_PASSING_ON = (ClasswiseWrapper, CompositionalMetric, MinMaxMetric)
 _SOFTMAXED = (
     classification.MulticlassPrecisionRecallCurve,
     classification.MulticlassCalibrationError,
@@ -36,7 +37,12 @@ class _Replayed(Metric):
         metric = self._fresh().to(self.device)
         try:
             calls = [_joined(self.calls)]
-        except (KeyError, RuntimeError, TypeError, ValueError):  # such as batches padded to different lengths
+        except (
+            KeyError,
+            RuntimeError,
+            TypeError,
+            ValueError,
+        ):  # The batches may be padded to different lengths.
             calls = self.calls
         for args, kwargs in calls:
             metric.update(*args, **kwargs)
@@ -75,7 +81,9 @@ def made_exact(metric: Any, parts: Collection[Any], merges: bool) -> Any:
         for base in k.__mro__
     )
     guesses = sigmoid or any(issubclass(kind, _SOFTMAXED) for kind in kinds)
-    if not merges or (guesses and not all(map(_is_stock, kinds))):  # others may mean anything by a score
+    if not merges or (
+        guesses and not all(map(_is_stock, kinds))
+    ):  # Other metrics may mean anything by a score.
         return _Replayed(metric)
     if guesses:
         return _BothWays(metric, torch.sigmoid if sigmoid else partial(torch.softmax, dim=1))

@@ -21,7 +21,7 @@ from raytrainer._engine.metrics.results import Scores, scores_of
 Partial = dict[str, dict[str, Any]]
 """One worker's state of one metric: the states of each of its sub-metrics, by module path."""
 _REPLAYED = "<replayed>"
-"""A path that marks the partial of a metric which turned out to need replaying."""
+"""Marks the partial of a metric that can't be merged, and so keeps its arguments instead."""
 _UNSETTLED = "<unsettled>"
 """A path that holds the plain attributes which went on changing after the first update."""
 _BOOKKEEPING = MODULE_ATTRIBUTES - {"_buffers"} | {
@@ -49,7 +49,7 @@ class _Counter:
     """A metric that is counting. Its `update` may set plain attributes too, as `MeanIoU` learns its classes."""
 
     def __init__(self, template: Any, device: torch.device, replayed: bool) -> None:
-        from raytrainer._engine.metrics import exact  # it imports torchmetrics, which is slow
+        from raytrainer._engine.metrics import exact  # It imports torchmetrics, which is slow.
 
         metric = copy.deepcopy(template)
         metric.reset()
@@ -71,7 +71,7 @@ class _Counter:
         self._unsettled = partial.get(_UNSETTLED, {})
 
     def must_be_replayed(self, arguments: Any) -> bool:
-        """After one update: whether its states would merge wrongly, or it also counts in plain attributes."""
+        """After one update, tell whether its states would merge wrongly or it also counts in plain attributes."""
         leaves = _leaves(self.metric).values()
         if any(_would_merge_wrongly(leaf, name) for leaf in leaves for name in leaf._reductions):
             return True
@@ -85,7 +85,7 @@ class _Counter:
         partial = _state_of(self.metric)
         for path, watch in self._watches.items():
             for name, value in watch.changed().items():
-                with suppress(TaskError):  # what can't be saved is a cache, such as a tokenizer
+                with suppress(TaskError):  # What can't be saved is a cache, such as a tokenizer.
                     codec.encode(value, {}, name)
                     partial[path].setdefault(name, value)
         late = {
@@ -100,7 +100,7 @@ class _Counter:
 
 
 class MetricSet:
-    """The metrics of one split. A key is a metric's name, behind the prefix of its `minimize` call."""
+    """The metrics of one split, keyed by the prefix of the `minimize` call and the metric's name."""
 
     def __init__(self, templates: Mapping[str, Any], device: torch.device, group: Group) -> None:
         self._templates, self._device, self._group = templates, device, group
@@ -143,15 +143,15 @@ class MetricSet:
                 self._live[key] = self._fresh(name, self._replayed[name])
                 self._live[key].load(move(partial, self._device))
 
-    def set_aside(self) -> None:
-        """Keep what was counted apart, so that the merge adds the same pieces whoever counted them."""
+    def start_new_partial(self) -> None:
+        """Start a new partial, so that the merge adds the same pieces whichever worker counted them."""
         self._live, self._inherited = {}, self.partials()
 
     def reset(self) -> None:
         self._live, self._inherited, self._replayed = {}, [], {}
 
     def compute(self) -> Scores:
-        """Over everything that all workers counted. Only rank 0 gets values."""
+        """Compute each metric over all that the workers have counted. Only rank 0 gets values."""
         if not self._templates:
             return {}
         shared = self._group.share_bytes(codec.dumps(self.partials(), "metrics"))
@@ -205,9 +205,10 @@ def _merges(metric: torch.nn.Module) -> bool:
 
 
 def _would_merge_wrongly(leaf: Any, name: str) -> bool:
-    """A mean of means is no mean, and a sum would count every worker's starting value."""
+    """Averaging the workers' means ignores their counts, and summing would add each worker's starting value."""
     start, join = leaf._defaults[name], getattr(leaf._reductions[name], "__name__", None)
-    if isinstance(start, list) or type(leaf).__module__.startswith("torchmetrics."):  # theirs are constants
+    # In torchmetrics' own metrics, such states are constants.
+    if isinstance(start, list) or type(leaf).__module__.startswith("torchmetrics."):
         return False
     return join in ("dim_zero_mean", "dim_zero_cat") or (join == "dim_zero_sum" and bool(start.any()))
 
@@ -215,7 +216,7 @@ def _would_merge_wrongly(leaf: Any, name: str) -> bool:
 def _state_of(metric: Any) -> Partial:
     for part in metric.modules():
         if hasattr(part, "compute_groups"):
-            part.values(copy_state=False)  # a collection updates one member of each group until asked
+            part.values(copy_state=False)  # Until then, a collection updates only one metric of each group.
     return {
         path: {name: _joined(leaf, name, state) for name, state in leaf.metric_state.items()}
         for path, leaf in _leaves(metric).items()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-_MOST_KEYS = 1000
+_MAX_KEYS = 1000
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Table:
     values: Any
 
     def to_csv(self) -> bytes:
-        """A matrix as it is. Anything else as one number a line, behind its place in the result."""
+        """Write a matrix as it is, and anything else as one line for each number and its position."""
         rows = self.values
         if not (isinstance(rows, list) and all(map(_is_row, rows))):
             rows = [("key", "value"), *((key[1:], value) for key, value in flatten("", rows).items())]
@@ -34,11 +34,11 @@ def scores_of(key: str, result: Any) -> Scores:
     result = _plain(result)
     if isinstance(result, dict):
         return {k: v for name, part in result.items() for k, v in scores_of(f"{key}/{name}", part).items()}
-    return {key: Table(result)} if _count(result) > _MOST_KEYS else dict(flatten(key, result))
+    return {key: Table(result)} if _count(result) > _MAX_KEYS else dict(flatten(key, result))
 
 
 def flatten(key: str, value: Any) -> dict[str, float]:
-    """A key for every number, however many there are."""
+    """Give every number a key of its own, however many there are."""
     value = value.values if isinstance(value, Table) else _plain(value)
     if isinstance(value, dict | list):
         parts = value.items() if isinstance(value, dict) else enumerate(value)

@@ -47,7 +47,7 @@ def follows_validation(scheduler: Any) -> bool:
 
 def tick(scheduler: Any, interval: str, ended: str, count: int) -> None:
     """Tell a scheduler that ticks by `interval` that the step or epoch number `count` has `ended`."""
-    if _is_timms(scheduler):  # it hears of both, and its own `t_in_epochs` says which counts
+    if _is_timms(scheduler):  # It is told of steps and epochs, and its `t_in_epochs` picks one.
         (scheduler.step_update if ended == "step" else scheduler.step)(count)
     elif scheduler is not None and interval == ended and not follows_validation(scheduler):
         scheduler.step()

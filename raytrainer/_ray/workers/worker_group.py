@@ -31,7 +31,7 @@ T = TypeVar("T")
 _TICK_SECONDS = 0.25  # Each tick takes a millisecond or two from a worker on the same machine.
 # Workers that start together get ready together, and one regrouping is enough for them all.
 _GATHER_SECONDS = 1.0
-_MOST_DESCRIBED = 3
+_MAX_DESCRIBED = 3
 
 
 class RayWorkerGroup:
@@ -130,7 +130,7 @@ class RayWorkerGroup:
     def post_mortem(self) -> str:
         return "".join(
             f"\nRank {rank} was {doing or 'joining its group'}. {self.crashes.how_it_ended(worker)}".rstrip()
-            for rank, worker, doing in self._last_lost[:_MOST_DESCRIBED]
+            for rank, worker, doing in self._last_lost[:_MAX_DESCRIBED]
         )
 
     def watch(self) -> None:
