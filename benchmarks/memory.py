@@ -16,15 +16,17 @@ import raytrainer as rt
 WORKERS, STEPS = 4, 10
 SMALL, LARGE = "27M MLP", "77M MLP"
 OURS: Contender = {"script": "ours", "checkpoint_every": 4, "env": {"RAYTRAINER_SHARED_MEMORY": "0"}}
+FSDP2: Contender = {"script": "plain_torch", "kind": "fsdp", "tuned": False}
 CONTENDERS: dict[str, Contender] = {
     "sharded, no snapshots": OURS | {"snapshots": False},
     "the same, 2 micro-batches a worker": OURS | {"snapshots": False, "micro_batches": 2 * WORKERS},
     "sharded": OURS,
     "main, no snapshots": OURS | {"optimize": "main", "snapshots": False},
-    "DDP": {"script": "plain_torch", "kind": "ddp", "tuned": False},
     "DDP, tuned": {"script": "plain_torch", "kind": "ddp"},
     "ZeRO, tuned": {"script": "plain_torch", "kind": "zero"},
-    "FSDP2": {"script": "plain_torch", "kind": "fsdp", "tuned": False},
+    "FSDP2": FSDP2,
+    # By default, glibc keeps most of the buffers that FSDP2 frees.
+    "FSDP2, with freed memory unmapped": FSDP2 | {"env": {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}},
 }
 
 
