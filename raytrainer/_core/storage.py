@@ -12,7 +12,7 @@ from urllib.parse import quote
 import pyarrow as pa
 from pyarrow import fs as pafs
 
-from raytrainer._core.errors import CheckpointError, ConfigError, DamagedError, Error
+from raytrainer._core.errors import CheckpointError, ConfigError, DamagedError, Error, PeerLostError
 from raytrainer._core.filesystems import is_uri, open_filesystem
 from raytrainer._core.secrets import without_credentials
 from raytrainer._core.working_dir import on_this_node
@@ -110,7 +110,9 @@ class Location:
             try:
                 return attempt()
             except Exception as error:
-                if isinstance(error, Error) or not (self._is_fsspec or isinstance(error, OSError)):
+                if isinstance(error, Error | PeerLostError) or not (
+                    self._is_fsspec or isinstance(error, OSError)
+                ):
                     raise
                 if verb == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
                     raise DamagedError(f"{self} is missing or incomplete") from None

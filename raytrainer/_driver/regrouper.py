@@ -54,10 +54,8 @@ class Regrouper:
         self._context, self._restorer, self._workers = context, restorer, workers
         self._state, self._checkpointer = context.state, context.checkpointer
         self._total_steps, self._head = total_steps, head
-        self._budget, self._snapshots = (
-            FailureBudget(context.cluster.max_restarts),
-            Snapshotter(context, workers),
-        )
+        self._budget = FailureBudget(context.cluster.max_restarts)
+        self._snapshots = Snapshotter(context, workers)
         self._disruption: _Disruption | None = None
         self._size = 0
         self._last_step_at = self._no_resize_wanted_at = time.monotonic()
@@ -122,12 +120,14 @@ class Regrouper:
             return
         if snapshot:
             workers.each(Worker.load_snapshot, snapshot)
-        while not snapshot and not self._restorer.restore(workers):
-            self._form()
-        self.formed, size_before, self._size = True, self._size, len(workers.ranks)
+        else:
+            while not self._restorer.restore(workers):
+                self._form()
+        is_first_group = self._size == 0
+        self.formed, self._size = True, len(workers.ranks)
         if not self._context.cluster.snapshots:
             self._snapshots.drop()
-        if self._disruption and size_before:
+        if self._disruption and not is_first_group:
             self._snapshots.pacer.make_due()  # Some part of the state now has only one copy.
             self._report(self._disruption)
         self._disruption = None

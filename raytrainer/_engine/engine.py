@@ -42,9 +42,8 @@ class Engine(Replica):
     ) -> None:
         super().__init__(task, plan, device, group, stopwatch)
         self.optimizers = optimizers
-        self.description = describe(
-            task, optimizers
-        )  # This comes first, since a strategy changes the groups.
+        # This comes first, since a strategy changes the optimizers' groups.
+        self.description = describe(task, optimizers)
         self.strategy = choose_strategy(optimize, task, optimizers, group, bitwise=plan.bitwise)
         self.buffers = Buffers(task)
         self.loss_scaler = LossScaler(plan.precision == "fp16", plan.on_nonfinite == "skip")

@@ -37,19 +37,20 @@ class SnapshotReader:
         return self._index.shape(key)
 
     def fetch(self, wanted: Sequence[Want], into: Mapping[Want, torch.Tensor] = {}) -> dict[Want, Any]:
-        tensors, reads = {}, []
+        tensors, reads = {}, {}
         for want in wanted:
             if (saved := self._index.locate(want)) is None:
                 continue
             live = into.get(want)
-            if live is not None and (live.dtype, live.shape) == (saved.dtype, saved.shape):
-                tensors[want] = live.detach().cpu().contiguous()  # On the CPU this is seldom a copy.
-            else:
-                tensors[want], live = _empty(saved), None
-            memory, start = bytes_of(tensors[want]), 0
+            fits = live is not None and (live.dtype, live.shape) == (saved.dtype, saved.shape)
+            # For a contiguous CPU tensor this is no copy.
+            tensor = tensors[want] = into[want].detach().cpu().contiguous() if fits else _empty(saved)
+            memory = bytes_of(tensor)
             for extent in saved.extents:
-                reads.append(_Read(extent, memory[start : (start := start + extent.size)], live is not None))
-        self._transport.fill(reads)
+                # With this key, a tied weight is read only once.
+                reads[extent, tensor.data_ptr()] = _Read(extent, memory[: extent.size], compare=fits)
+                memory = memory[extent.size :]
+        self._transport.fill(list(reads.values()))
         return tensors | self._index.fetch([want for want in wanted if want not in tensors])
 
 

@@ -44,7 +44,9 @@ class StateCopies:
             sizes = group.share(file.piece_sizes())
             senders = {rank: sizes[rank] for rank, backup in enumerate(backups) if backup == group.rank}
             held = sum(len(each) for parts in self._snapshots.values() for each in parts.values())
-            if not self._all_have_room(engine, file.size + 2 * sum(map(sum, senders.values())) - held):
+            incoming = sum(map(sum, senders.values()))
+            # The backups arrive while the last snapshot is still held, and so will those of the next snapshot.
+            if not self._all_have_room(engine, incoming + max(0, file.size + incoming - held)):
                 return False
             parts = self._snapshots[number] = self._swap_backups(file, backups[group.rank], senders, group)
             try:
@@ -74,10 +76,11 @@ class StateCopies:
         rank = engine.group.rank
         with state.captured(engine) as part:
             file = lay_out(part)
-            if not (copy and self._all_have_room(engine, file.size)):
+            lacks_room = copy and not self._all_have_room(engine, file.size)
+            if lacks_room or not copy:
                 self.written = Future()
-                self.written.set_result([write_part(folder, rank, _reporting_progress(file, engine))])
-                return not copy
+                self.written.set_result([write_part(folder, rank, _live_pieces(file, engine))])
+                return not lacks_room
             content = file.copy(self._pool.allocate)
         self._write_in_background(folder, {rank: content})
         return True
@@ -109,8 +112,8 @@ class StateCopies:
     def _all_have_room(self, engine: Engine, size: int) -> bool:
         """Whether every node can hold `size` more bytes for each of its workers, and their next gradients."""
         needed = max(0, size - self._pool.free_bytes)
-        gradients = sum(p.nbytes for p in engine.task.parameters() if p.requires_grad and p.is_cpu)
-        shares = engine.group.share([self._node, needed, gradients, host_memory.spare_bytes()])
+        own_gradients = sum(p.nbytes for p in engine.task.parameters() if p.requires_grad and p.is_cpu)
+        shares = engine.group.share([self._node, needed, own_gradients, host_memory.spare_bytes()])
         on_node: Counter[str] = Counter()
         for node, copies, gradients, _ in shares:
             on_node[node] += copies + gradients
@@ -122,11 +125,12 @@ def _split(rank: int, memory: memoryview, sizes: Sequence[int]) -> Iterator[tupl
         yield rank, memory[start:stop]
 
 
-def _reporting_progress(file: TensorFile, engine: Engine) -> Callable[[], Iterator[memoryview]]:
-    """The driver takes a worker that makes no progress for long to be stuck."""
+def _live_pieces(file: TensorFile, engine: Engine) -> Callable[[], Iterator[memoryview]]:
+    """A long write must show progress, and must end once a peer is lost. Otherwise the worker passes for stuck."""
 
     def pieces() -> Iterator[memoryview]:
         for piece in file.pieces():
+            engine.group.check_open()
             engine.stopwatch.lap("save")
             yield piece
 

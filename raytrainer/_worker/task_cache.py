@@ -1,7 +1,6 @@
 """Builds a worker's task once, and resets it for each new group."""
 
 import gc
-import logging
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,8 +14,6 @@ from raytrainer._engine.optim.named import NamedOptimizer, read_optimizers
 from raytrainer._engine.replica import Columns, build_task, materialize_lazy_modules
 from raytrainer._engine.task import Task, check_trainable
 
-log = logging.getLogger(__name__)
-
 
 class TaskCache:
     def __init__(self, make_task: Callable[[], Task], plan: Plan, device: torch.device) -> None:
@@ -25,6 +22,7 @@ class TaskCache:
         self._baseline: TaskBaseline | None = None
         self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
         self._optimizers_use_weights = False
+        self.warnings: list[str] = []
         self.is_reused = False
         """Whether the task has served an earlier group, so that its weights are not the constructor's."""
 
@@ -56,9 +54,13 @@ class TaskCache:
         if self._baseline is None:
             return
         # On a new worker, configure_optimizers sees the constructor's weights, which are gone here.
-        obstacle = "configure_optimizers" if self._optimizers_use_weights else self._baseline.reset()
-        if obstacle:
-            log.info("The task is built again, because of %s.", obstacle)
+        reason = (
+            "configure_optimizers uses the weights"
+            if self._optimizers_use_weights
+            else self._baseline.reset()
+        )
+        if reason:
+            self.warnings = [f"Each regrouping takes longer, since the task must be built again: {reason}."]
             self.discard()
         else:
             self.is_reused = True

@@ -175,7 +175,7 @@ class Worker:
                 spec = StepSpec(step, steps.epoch, steps.undone)
                 report = train_step(engine, spec, rows, lambda: self._halted_range == steps.number)
                 if engine.side_effects.checks_fully:
-                    report.warnings += state.check_savable(engine)
+                    report.warnings += [*state.check_savable(engine), *self._tasks.warnings]
                 if group.rank == 0:
                     self._reports.append(report)
                 if after_step() or report.halt:

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from raytrainer._comm.group import Group
+from raytrainer._core.errors import PeerLostError
+from raytrainer._core.storage import Location
 from raytrainer._worker import host_memory
 from raytrainer._worker.state_copies import StateCopies
 from raytrainer._worker.worker import Worker
@@ -146,3 +148,14 @@ def test_a_save_makes_no_copy_without_room_or_without_snapshots(fit, monkeypatch
     assert peak < Wide.WEIGHTS / 2
     assert ("too little free memory" in caplog.text) == snapshots
     assert_same_run(result, expected, Wide, tolerance=0)
+
+
+@pytest.mark.parametrize("root", ["{}", "memory://{}"])
+def test_a_save_of_the_live_state_ends_when_the_group_is_closed(fit, tmp_path, root):
+    def save_after_leaving(worker):
+        worker.leave()
+        worker.begin_save(Location.parse(root.format(tmp_path)), None)
+
+    fit(Noisy, table(), steps=1, workers=1, snapshots=False)
+    with pytest.raises(PeerLostError):
+        fit.worker_group.inspect(save_after_leaving)

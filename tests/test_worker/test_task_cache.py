@@ -5,11 +5,13 @@ import os
 import threading
 import weakref
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 
 import pytest
+import tokenizers
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import raytrainer as rt
 from raytrainer._worker.worker import Worker
@@ -70,6 +72,18 @@ def a_cache(task):
     task.register_buffer("cache", torch.ones(()), persistent=False)
 
 
+def tokenizer():
+    made = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, unk_token="a"))
+    made.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return made
+
+
+def transformers_tokenizer():
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer())
+
+
 PUT_BACK = {
     "nothing": {},
     "a number": {"change": lambda task: setattr(task, "scale", 3.0)},
@@ -90,6 +104,19 @@ PUT_BACK = {
     "a compiled wrapper": {
         "build": lambda task: setattr(task, "net", torch.compile(task.net, backend="eager"))
     },
+    "a CSR buffer": {
+        "build": lambda task: task.register_buffer("graph", torch.eye(3).to_sparse_csr(), persistent=False)
+    },
+    "an LSTM": {"build": lambda task: setattr(task, "lstm", nn.LSTM(2, 2))},
+    "activation checkpointing": {
+        "build": lambda task: setattr(task, "wrap", partial(checkpoint, use_reentrant=False)),
+        "loss": lambda task: task.wrap(torch.square, task.net[0].bias).sum(),
+    },
+    "new .data": {"change": lambda task: setattr(task.net[0].bias, "data", task.net[0].bias.data.clamp(0))},
+    "a tokenizer that transformers pads": {
+        "build": lambda task: setattr(task, "tokenize", transformers_tokenizer()),
+        "loss": lambda task: len(task.tokenize("a a a", truncation=True, max_length=2).input_ids),
+    },
     "a lazy module": {"build": lambda task: task.net.append(nn.LazyLinear(3))},
 }
 REBUILT = {
@@ -108,6 +135,16 @@ REBUILT = {
         "change": lambda task: task.cache.data.add_(1),
         "loss": lambda task: task.cache,
     },
+    "a compiled copy that isn't a submodule": {
+        "build": lambda task: setattr(task, "copies", [torch.compile(nn.Linear(1, 1), backend="eager")]),
+        "change": lambda task: task.copies[0].bias.data.add_(1),
+        "loss": lambda task: 2 + task.copies[0].bias.item(),
+    },
+    "a tokenizer's own truncation": {
+        "build": lambda task: setattr(task, "tokenizer", tokenizer()),
+        "change": lambda task: task.tokenizer.enable_truncation(2),
+        "loss": lambda task: len(task.tokenizer.encode("a a a")),
+    },
     "a gradient hook": {"change": lambda task: task.net[0].weight.register_hook(torch.neg)},
     "an object that can't be read": {"build": lambda task: setattr(task, "lock", threading.Lock())},
 }
@@ -119,8 +156,20 @@ def test_what_was_assigned_since_the_saved_step_is_put_back_without_a_new_build(
 
 
 @pytest.mark.parametrize("case", REBUILT)
-def test_what_may_have_changed_in_place_takes_a_new_build(rolled_back, case):
+def test_what_may_have_changed_in_place_takes_a_new_build(rolled_back, caplog, case):
     assert rolled_back(**REBUILT[case]) == 2
+    assert caplog.text.count("the task must be built again") == 1
+
+
+class WithCachedMethod(Counted):
+    @cache  # noqa: B019
+    def factors(self):
+        return [1.0]
+
+
+def test_a_methods_cache_takes_a_new_build(rolled_back):
+    parts = {"change": lambda task: task.factors().append(3.0), "loss": lambda task: task.factors()[-1]}
+    assert rolled_back(WithCachedMethod, **parts) == 2
 
 
 def test_an_optimizer_that_is_made_from_the_initial_weights_sees_them_again(rolled_back):

@@ -37,12 +37,8 @@ class _Replayed(Metric):
         metric = self._fresh().to(self.device)
         try:
             calls = [_joined(self.calls)]
-        except (
-            KeyError,
-            RuntimeError,
-            TypeError,
-            ValueError,
-        ):  # The batches may be padded to different lengths.
+        except (KeyError, RuntimeError, TypeError, ValueError):
+            # The batches may be padded to different lengths.
             calls = self.calls
         for args, kwargs in calls:
             metric.update(*args, **kwargs)
@@ -81,9 +77,8 @@ def made_exact(metric: Any, parts: Collection[Any], merges: bool) -> Any:
         for base in k.__mro__
     )
     guesses = sigmoid or any(issubclass(kind, _SOFTMAXED) for kind in kinds)
-    if not merges or (
-        guesses and not all(map(_is_stock, kinds))
-    ):  # Other metrics may mean anything by a score.
+    # Only for torchmetrics' own classes is it known what a score means.
+    if not merges or (guesses and not all(map(_is_stock, kinds))):
         return _Replayed(metric)
     if guesses:
         return _BothWays(metric, torch.sigmoid if sigmoid else partial(torch.softmax, dim=1))
