@@ -138,6 +138,8 @@ class _Pickler(pickle.Pickler):
                     value.__closure__,
                     attributes,
                 ]
+            case partial():  # Its own pickle changes when its `__dict__` is first read.
+                return [value.func, value.args, value.keywords, vars(value)]
             case types.CellType():
                 return [value.cell_contents]
             case weakref.ref():

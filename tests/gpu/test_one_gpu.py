@@ -83,7 +83,8 @@ def test_minimize_waits_for_the_device_once(on_gpu):
                 step.minimize(self.compute_loss)
 
     on_gpu(partial(Counted, adamw), table(), clip_grad_norm=0.1)
-    assert set(waits[1:]) == {1}
+    # Steps 1, 2, 4 and 8 also checksum the weights, before and after the forward passes.
+    assert waits[1:] == [3, 1, 3, 1, 1, 1, 3, 1, 1]
 
 
 def test_peak_memory_is_the_gpus_and_a_profile_names_the_layers(on_gpu, capsys):

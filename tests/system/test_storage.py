@@ -76,7 +76,7 @@ def test_an_older_driver_sees_the_newer_one_and_commits_nothing_more(storage):
     older.attempts.check_claim()  # so that a cache would hold the listing
     newer.attempts.claim()
     with pytest.raises(SupersededError):
-        older.settle(keep=[])
+        older.after_commit(keep=[])
     newer.attempts.check_claim()
 
 
