@@ -104,6 +104,9 @@ def test_an_empty_pipeline_and_an_unknown_length_are_explained(fit):
 
 
 def parquet_that_kills_its_lister(folder, rows, files, fatal, marker):
+    if ray.__version__.startswith("2.57."):
+        pytest.skip("this Ray lists Parquet files without an actor")
+
     class Fatal(FSSpecHandler):
         def open_input_file(self, path):
             if psutil.Process().name().startswith("ray::Footer") and path.endswith(f"{fatal:02}.parquet"):
