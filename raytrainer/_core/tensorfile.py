@@ -69,7 +69,9 @@ def pack(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> me
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """A tensor's values in row-major order. For a contiguous CPU tensor this is its own memory."""
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    return dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data
+    flat = dense.as_strided([dense.numel()], [1]).view(torch.uint8)
+    # `numpy()` forbids resizing a storage for good. DLPack gives the same memory a storage of its own.
+    return torch.from_dlpack(flat).numpy().data
 
 
 def can_pack(tensor: torch.Tensor) -> bool:

@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from raytrainer._comm.buffer_pool import BufferPool
-from raytrainer._core.tensorfile import TensorFile, pack
+from raytrainer._core.tensorfile import TensorFile, bytes_of, pack
 
 
 def test_safetensors_reads_what_is_packed_whatever_the_types_and_layouts():
@@ -26,6 +26,14 @@ def test_safetensors_reads_what_is_packed_whatever_the_types_and_layouts():
     assert list(map(len, file.pieces())) == file.piece_sizes()
     read = safetensors.torch.load(content)
     torch.testing.assert_close(read, tensors, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("size", [0, 3])
+def test_a_tensors_bytes_are_its_own_memory_and_leave_it_resizable(size):
+    tensor = torch.zeros(size, dtype=torch.uint8)
+    bytes_of(tensor)[:] = b"\x07" * size
+    assert tensor.tolist() == [7] * size
+    assert len(tensor.resize_(100)) == 100
 
 
 def address(memory):
