@@ -32,6 +32,7 @@ class Communicator:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "raytrainer-nccl")
         self._backend, self._aborted = Future[Any](), Future[None]()
+        self._failure: Exception | None = None
 
     @property
     def was_aborted(self) -> bool:
@@ -89,8 +90,14 @@ class Communicator:
         stream = torch.accelerator.current_stream(device)
 
         def on_caller_stream() -> Any:
-            with stream:
-                return call()
+            if self._failure:  # On the other workers, this call would pair up with the one that failed.
+                raise self._failure
+            try:
+                with stream:
+                    return call()
+            except Exception as error:
+                self._failure = error
+                raise
 
         try:
             return self._thread.submit(on_caller_stream)

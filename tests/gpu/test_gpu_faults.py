@@ -93,6 +93,25 @@ def test_survivors_come_free_of_a_dead_peer(fit, on_gpu, pool, plant, phase, rec
     assert_same_run(result, fit(Mlp, table(), epochs=1), Mlp)
 
 
+def test_after_a_launch_that_failed_no_later_collective_pairs_with_the_wrong_one(on_gpu, plant):
+    def fail_once():
+        reduce = Group.reduce
+
+        def refuse(_):
+            raise ValueError("this launch failed")
+
+        def first_reduce(group, tensor, owner):
+            Group.reduce = reduce
+            return group._launch(refuse, tensor.device)
+
+        Group.reduce = first_reduce
+
+    plant(lambda: None, [0])
+    plant(fail_once, [1])
+    with pytest.raises(rt.TaskError, match="this launch failed"):
+        on_gpu(partial(Mlp, width=30_000), table(), workers=2)
+
+
 def test_a_device_side_assert_is_the_tasks_error_and_is_not_retried(on_gpu, pool, plant):
     class BadLabel(Mlp):
         """The next micro-batch is on its way when this one fails."""

@@ -1,7 +1,10 @@
 """The simulated GPU catches the mistakes that it is there to catch."""
 
+import weakref
+
 import pytest
 import torch
+from torch.distributed import HashStore
 
 import raytrainer as rt
 from raytrainer._comm.group import Group
@@ -55,6 +58,20 @@ def test_a_result_that_is_read_before_its_wait_is_caught(on_gpu, plant):
     plant(lambda: setattr(Communicator, "finish", lambda _, launch: launch.result()))
     with pytest.raises(rt.TaskError, match="a collective that it has not waited for"):
         on_gpu(Mlp, table(), workers=2)
+
+
+def test_a_collectives_memory_is_not_reused_before_its_wait():
+    """Otherwise a new tensor at the same address would pass for the collective's."""
+    backend = simulation.nccl.ProcessGroupNCCL(HashStore(), 0, 1, simulation.nccl.ProcessGroupNCCL.Options())
+    backend.eager_connect_single_device(DEVICE)
+    tensor = torch.ones(4, device=DEVICE)
+    memory, work = weakref.ref(tensor.untyped_storage().host), backend.broadcast(tensor, 0)
+    del tensor
+    assert work.done.wait(60)
+    held = memory() is not None
+    work.wait()
+    backend.abort()
+    assert held
 
 
 def test_a_batch_that_is_read_before_its_upload_has_ended_is_caught(monkeypatch):

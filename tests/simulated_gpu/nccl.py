@@ -32,9 +32,11 @@ class Work:
         self.source, self.target = on_host(source), target if target is None else on_host(target)
         self.done = threading.Event()
         gpu.in_use[self] = addresses(source), range(0) if target is None else addresses(target)
+        self._held = source, target  # As in torch, their memory isn't reused before `wait`.
 
     def wait(self):
         gpu.in_use.pop(self, None)
+        self._held = None
         gpu.queue.append(self.done)
 
 
