@@ -87,6 +87,13 @@ class Group:
             make_backend = partial(backends.connect_nccl, self._store, self.rank, self.size, device)
             self._nccl.connect(make_backend, device, self.share, all_to_all=all_to_all)
 
+    def connect_for_sharding(self, device: torch.device) -> None:
+        """Run the collectives of sharded weights once, so that NCCL connects them while there is memory."""
+        if self.size > 1:
+            whole, part = torch.zeros(self.size, device=device), torch.zeros(1, device=device)
+            self.wait([self.reduce_scatter(part, whole)])
+            self.wait([self.all_gather(whole, part)])
+
     def share_memory(self, address: str) -> None:
         """Switch to shared memory and Unix sockets, if all workers are on one machine."""
         machine = address if can_share_memory() else None
@@ -131,6 +138,15 @@ class Group:
 
     def broadcast(self, tensor: torch.Tensor, owner: int) -> Work:
         return self._launch(methodcaller("broadcast", tensor.view(torch.uint8), owner), tensor.device)
+
+    def all_gather(self, whole: torch.Tensor, part: torch.Tensor) -> Work:
+        """Fill `whole` with every rank's `part`, in rank order. torch's public variant makes a second copy."""
+        collective = methodcaller("_allgather_base", whole.view(torch.uint8), part.view(torch.uint8))
+        return self._launch(collective, whole.device)
+
+    def reduce_scatter(self, part: torch.Tensor, whole: torch.Tensor) -> Work:
+        """Fill `part` with this rank's share of the sum of every rank's `whole`."""
+        return self._launch(methodcaller("_reduce_scatter_base", _real(part), _real(whole)), whole.device)
 
     def all_to_all(
         self,

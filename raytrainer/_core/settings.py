@@ -61,8 +61,8 @@ class Cluster:
 
     workers: int | tuple[int, int] | None = None
     """A count, a minimum and a maximum, or 0 for the calling process. Unset: one per GPU, else 1."""
-    optimize: Literal["main", "sharded"] = "sharded"
-    """Where optimizer state lives and updates run: all on rank 0, or sharded over the workers."""
+    optimize: Literal["main", "sharded", "fully_sharded"] = "sharded"
+    """Optimizer state is all on rank 0, or sharded over the workers. Fully sharded, so are weights and gradients."""
     device: str = "auto"
     """auto, cpu, cuda or mps. With 0 workers, also a numbered device such as cuda:1."""
     resources: Mapping[str, float] = field(default_factory=dict)
@@ -85,7 +85,7 @@ class Cluster:
             check.store("workers", tuple(map(int, bounds)))
         else:
             check.whole("workers", least=0, optional=True)
-        check.choice("optimize", "main", "sharded")
+        check.choice("optimize", "main", "sharded", "fully_sharded")
         check.whole("max_restarts", least=0)
         check.positive("hang_timeout", "wait_timeout")
         check.flag("snapshots")

@@ -9,6 +9,7 @@ import torch
 Key = tuple[str | int, ...]
 MODULE_VERSIONS: Key = ("trainer", "module_versions")
 RESIZED_BUFFERS: Key = ("trainer", "resized_buffers")
+_MIN_CHUNK_BYTES, _MAX_CHUNKS = 1 << 20, 16
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,20 @@ class SavedState(Protocol):
 
         A value may be read straight into its tensor in `into`, and the result then shares that tensor's memory.
         """
+
+
+def add_rows(state: State, key: Key, values: torch.Tensor, first_row: int, total: int) -> None:
+    """Add some or all of a tensor's `total` rows, in chunks.
+
+    Chunks are read whole. Small ones let a worker that later owns a few rows read little more than those.
+    """
+    count = max(1, min(_MAX_CHUNKS, values.nbytes // _MIN_CHUNK_BYTES))
+    if count == 1 and len(values) == total:
+        state[key] = values
+        return
+    each = -(-len(values) // count)
+    chunks = {first_row + start: values[start : start + each] for start in range(0, len(values), each)}
+    state.setdefault(key, Rows(total)).parts.update(chunks)
 
 
 def fetch_present(saved: SavedState, keys: Sequence[Key]) -> dict[Key, Any]:

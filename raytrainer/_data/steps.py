@@ -33,6 +33,11 @@ def micro_batches(step: range, plan: Plan) -> list[range]:
     return parts
 
 
+def deal(count: int, workers: int) -> tuple[range, ...]:
+    """Gives `count` items to the ranks in turn."""
+    return tuple(range(rank, count, workers) for rank in range(workers))
+
+
 def split_evenly(count: int, workers: int) -> tuple[range, ...]:
     """Splits `count` items into a contiguous range for each rank. Lower ranks take the remainder."""
     each, odd = divmod(count, workers)

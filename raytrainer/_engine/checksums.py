@@ -17,9 +17,7 @@ Key = TypeVar("Key")
 
 def checksums(tensors: Mapping[str, torch.Tensor], group: Group) -> dict[str, float]:
     """A checksum of each dense tensor. It waits for the device, which may be waiting for the group."""
-    sums = {
-        name: _checksum(tensor) for name, tensor in tensors.items() if is_dense(tensor) and tensor.numel()
-    }
+    sums = {name: checksum(tensor) for name, tensor in tensors.items() if is_dense(tensor) and tensor.numel()}
     with group.awaiting_peers():
         return dict(zip(sums, to_floats(list(sums.values())), strict=True))
 
@@ -49,7 +47,7 @@ def not_finite(tensors: Mapping[Key, torch.Tensor], group: Group) -> list[Key]:
     return [name for name in suspects if not floats[name].isfinite().all()]
 
 
-def _checksum(tensor: torch.Tensor) -> torch.Tensor:
+def checksum(tensor: torch.Tensor) -> torch.Tensor:
     """The bits as integers, added with wrap-around, so the order of additions doesn't matter."""
     flat = tensor.detach().reshape(-1).contiguous()
     aligned = flat.nbytes % 4 == flat.storage_offset() * flat.itemsize % 4 == 0

@@ -1,21 +1,19 @@
 """Everything that one worker trains with. It lasts as long as its group, and the task outlives it."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from raytrainer._comm.buckets import broadcast
 from raytrainer._comm.group import Group
 from raytrainer._core.settings import Plan
 from raytrainer._engine.buffers import Buffers
 from raytrainer._engine.checksums import not_finite
 from raytrainer._engine.description import describe
-from raytrainer._engine.introspection import is_dense
 from raytrainer._engine.loss_scaler import LossScaler
 from raytrainer._engine.metrics.metric_set import MetricSet
 from raytrainer._engine.metrics.results import Scores
-from raytrainer._engine.names import parameters_of
 from raytrainer._engine.optim.named import NamedOptimizer
 from raytrainer._engine.optim.schedulers import ScheduleCheck
 from raytrainer._engine.replica import Columns, Replica
@@ -45,10 +43,11 @@ class Engine(Replica):
         # This comes first, since a strategy changes the optimizers' groups.
         self.description = describe(task, optimizers)
         self.strategy = choose_strategy(optimize, task, optimizers, group, bitwise=plan.bitwise)
+        self.has_sharded_weights = bool(self.strategy.sharded_names)
         self.buffers = Buffers(task)
         self.loss_scaler = LossScaler(plan.precision == "fp16", plan.on_nonfinite == "skip")
         self.train_metrics = MetricSet(self.metric_templates, device, group)
-        self.side_effects = SideEffects(task, group)
+        self.side_effects = SideEffects(task, group, self.strategy.sharded_names)
         self._parameters = list(task.parameters())
         self._schedule_checks = [
             ScheduleCheck(named.scheduler, plan.epochs, total_steps)
@@ -60,13 +59,16 @@ class Engine(Replica):
         self._never_finite: set[str] | None = None
         task.train()
 
-    def share_initial_weights(self) -> None:
-        """Give all workers rank 0's weights, since a constructor may use randomness that isn't seeded."""
-        broadcast(self.group, list(filter(is_dense, [*self._parameters, *self.task.buffers()])), source=0)
+    def forward_passes(self) -> AbstractContextManager[object]:
+        return self.strategy.forward_passes()
+
+    def close(self) -> None:
+        self.strategy.close()
 
     def begin_step(self, epoch: int) -> None:
         if self._never_finite is None:  # A mask may be a parameter that holds infinities on purpose.
-            self._never_finite = set(not_finite(parameters_of(self.task), self.group))
+            found = [shard.name for shard in not_finite(self.strategy.owned_weights(), self.group)]
+            self._never_finite = {name for share in self.group.share(found) for name in share}
         for named in self.optimizers.values():
             named.advance_to(epochs=epoch)
         self.side_effects.begin_step()

@@ -15,6 +15,8 @@ from torch import nn
 
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 """The attributes that every module has."""
+PRIVATE_PROPERTIES = ("_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks")
+"""Those of a tensor that are read here. None of them needs its values."""
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 # Their state is saved by other means, so a reference to one is never state itself.
 _SAVED_ELSEWHERE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
@@ -40,6 +42,33 @@ def hooks_on(tensor: torch.Tensor) -> list[Any]:
     """The gradient hooks that are registered on a tensor."""
     registries = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     return [hook for registry in registries for hook in (registry or {}).values()]
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def is_sole_user_of_storage(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor shares its memory. The storage's Python object is the second user."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) <= 2
+
+
+def cast_parameter_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The trained parameter of which this is an unchanged copy in another type, or a view of such a copy."""
+    copy = tensor if tensor._base is None else tensor._base
+    if copy.grad_fn is None or copy.grad_fn.name() != "ToCopyBackward0" or version_of(copy):
+        return None
+    source = getattr(copy.grad_fn.next_functions[0][0], "variable", None)
+    if source is None or (source.device, source.stride()) != (copy.device, copy.stride()):
+        return None
+    return source if source.dtype != copy.dtype == tensor.dtype else None
+
+
+def function_name(func: Any) -> str:
+    """The name of what `__torch_function__` is given: "add", or "shape.__get__" for a property."""
+    name = getattr(func, "__name__", "")
+    return f"{func.__self__.__name__}.{name}" if name in ("__get__", "__set__") else name
 
 
 def is_dense(value: Any) -> bool:

@@ -4,9 +4,11 @@ Those change how fast a task runs and not what it holds, so its checkpoints open
 Their private attribute names are used nowhere else.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 T = TypeVar("T")
@@ -29,6 +31,38 @@ def parameters_of(task: nn.Module) -> dict[str, nn.Parameter]:
 
 def weights_of(task: nn.Module, keep_vars: bool = False) -> dict[str, Any]:
     return by_plain_name(task.state_dict(keep_vars=keep_vars))
+
+
+def never_compiled(function: T) -> T:
+    reason = "A sharded weight is gathered here. Compile each block by itself, or without fullgraph."
+    return torch.compiler.disable(function, reason=reason)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return getattr(module, "_compiled_call_impl", None) is not None or _COMPILED in dict(
+        module.named_children()
+    )
+
+
+def around_calls(
+    module: nn.Module, before: Callable[[], None], after: Callable[[], None]
+) -> Callable[[], None]:
+    """Run two functions around each call of a module, outside its own compiled code. Returns what undoes that."""
+    compiled, undo = getattr(module, "_compiled_call_impl", None), ExitStack()
+    if compiled is None and not isinstance(module, torch.jit.ScriptModule):
+        undo.enter_context(module.register_forward_pre_hook(lambda *_: before(), prepend=True))
+        undo.enter_context(module.register_forward_hook(lambda *_: after(), always_call=True))
+        return undo.close
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            before()
+            return (compiled or module._call_impl)(*args, **kwargs)
+        finally:
+            after()
+
+    vars(module)["_compiled_call_impl"] = call
+    return lambda: vars(module).update(_compiled_call_impl=compiled)
 
 
 def uncompiled_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -20,21 +20,28 @@ from raytrainer._engine.losses import Output, Weights
 from raytrainer._engine.metrics.metric_set import MetricSet, check_metrics
 from raytrainer._engine.metrics.results import Scores
 from raytrainer._engine.stopwatch import Stopwatch
+from raytrainer._engine.strategies.fully_sharded.building import build_in_files
 from raytrainer._engine.task import Task, check_is_task, overrides
 
 Columns = dict[str, np.ndarray]
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def build_task(make_task: Callable[[], Task], plan: Plan, device: torch.device) -> Task:
+def build_task(
+    make_task: Callable[[], Task], plan: Plan, device: torch.device, *, in_files: bool = False
+) -> Task:
+    """With `in_files`, the weights that can be sharded are left in mapped files."""
     if plan.bitwise:
         torch.set_num_threads(1)  # Kernels split their sums by thread, and so do initializers.
     if deterministic := plan.bitwise and is_gpu(device):
         require_deterministic_kernels(device)
     reseed(device, plan.seed, "construct")
-    task = make_task()
-    check_is_task(type(task))
-    task.place(device)
+    if in_files:
+        task = build_in_files(make_task, device)
+    else:
+        task = make_task()
+        check_is_task(type(task))
+        task.place(device)
     materialize_views(task)
     if deterministic:  # Do it again, since a constructor may switch cudnn.benchmark on.
         require_deterministic_kernels(device)
@@ -59,6 +66,14 @@ class Replica:
         self, task: Task, plan: Plan, device: torch.device, group: Group, stopwatch: Stopwatch
     ) -> None:
         self.task, self.plan, self.device, self.group, self.stopwatch = task, plan, device, group, stopwatch
+        self.has_sharded_weights = False
+
+    def forward_passes(self) -> AbstractContextManager[object]:
+        """All workers enter this together before any of them validates or predicts."""
+        return nullcontext()
+
+    def close(self) -> None:
+        """Free the task for another group."""
 
     @cached_property
     def metric_templates(self) -> dict[str, Any]:
@@ -77,21 +92,22 @@ class Replica:
         records = []
         task.eval()
         buffers = EvalBuffers(task)
-        for index, rows, columns in micro_batches:
-            self.group.check_open()
-            batch, weights = self.collate(columns, rows, "validate", index)
-            with self.autocast():
-                returned = task.validation_step(self.to_device(batch))
-            output = Output.read(
-                returned, self.metric_templates, "compute_loss" if plain else "validation_step"
-            )
-            metrics.update("", output.metric_arguments)
-            if self.plan.bitwise:
-                metrics.start_new_partial()
-            values = losses.to_floats(list(output.scalars.values()))
-            records.append((dict(zip(output.scalars, values, strict=True)), weights))
-            buffers.undo()
-            self.stopwatch.lap("validate")
+        with self.forward_passes():
+            for index, rows, columns in micro_batches:
+                self.group.check_open()
+                batch, weights = self.collate(columns, rows, "validate", index)
+                with self.autocast():
+                    returned = task.validation_step(self.to_device(batch))
+                output = Output.read(
+                    returned, self.metric_templates, "compute_loss" if plain else "validation_step"
+                )
+                metrics.update("", output.metric_arguments)
+                if self.plan.bitwise:
+                    metrics.start_new_partial()
+                values = losses.to_floats(list(output.scalars.values()))
+                records.append((dict(zip(output.scalars, values, strict=True)), weights))
+                buffers.undo()
+                self.stopwatch.lap("validate")
         records = [record for share in self.group.share(records) for record in share]
         totals = losses.total_weights([weights for _, weights in records]) if plain else None
         means = losses.means_of(records, totals)
@@ -123,8 +139,12 @@ class Replica:
         return move(batch, self.device)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        precision = self.plan.precision
-        return torch.autocast(self.device.type, _AUTOCAST[precision]) if precision else nullcontext()
+        if not self.plan.precision:
+            return nullcontext()
+        # The cache would hold a copy of every sharded weight. It also changes how a repeated weight's gradient
+        # is rounded, so bitwise runs go without it in every mode.
+        cache = not (self.has_sharded_weights or self.plan.bitwise)
+        return torch.autocast(self.device.type, _AUTOCAST[self.plan.precision], cache_enabled=cache)
 
 
 def _output_column(name: Any, value: Any, rows: int) -> Any:

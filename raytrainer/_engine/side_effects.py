@@ -30,14 +30,18 @@ _MOVE_IT = (
 
 
 class SideEffects:
-    """Finds in-place writes to parameters in every step. The costlier checks run only while `checks_fully`."""
+    """Finds in-place writes to parameters in every step. The costlier checks run only while `checks_fully`.
 
-    def __init__(self, task: Task, group: Group) -> None:
+    The strategy watches the `sharded` parameters itself.
+    """
+
+    def __init__(self, task: Task, group: Group, sharded: Collection[str]) -> None:
         self.checks_fully = False
         """Whether this is the 1st, 2nd, 4th, 8th ... step of this group."""
         self.warnings: list[str] = []
         self._task, self._group, self._steps = task, group, 0
-        self._parameters, self._shapes = parameters_of(task), _shapes_of(task)
+        self._parameters = {name: each for name, each in parameters_of(task).items() if name not in sharded}
+        self._sharded, self._shapes = set(sharded), _shapes_of(task)
         self._modules = {plain_name(path): module for path, module in task.named_modules()}
         self._with_extra_state = {
             path: each for path, each in self._modules.items() if _has_extra_state(each)
@@ -89,7 +93,7 @@ class SideEffects:
     def check_writes(self, written: Collection[str], used: set[str]) -> None:
         """Raise if a forward pass has made the workers' parameters differ. All workers call this together."""
         # An initialization from data happens when a parameter is first used, which may be in any step.
-        suspects, self._used = (used - self._used).union(written), self._used | used
+        suspects, self._used = (used - self._used - self._sharded).union(written), self._used | used
         if suspects and self._group.size > 1:
             tensors = {name: each for name, each in self._parameters.items() if name in suspects}
             extra_state = sorted(suspects - tensors.keys())

@@ -58,8 +58,9 @@ def check_replicas(engine: Engine) -> None:
     """Raise if the workers' weights differ. Each saves a share of them, so a checkpoint would mix them."""
     if engine.group.size == 1:
         return
+    sharded, weights = engine.strategy.sharded_names, weights_of(engine.task, keep_vars=True)
     digests: dict[str, float | str] = {
-        **checksums(weights_of(engine.task), engine.group),
+        **checksums({name: each for name, each in weights.items() if name not in sharded}, engine.group),
         **engine.side_effects.extra_state_digests(),
     }
     if drifted := differing(digests, engine.group):

@@ -1,8 +1,8 @@
 """One step: forward and backward passes over micro-batches, an agreement between the workers, and an update."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -96,9 +96,9 @@ class _TrainingStep(Step):
         scale = engine.loss_scaler.loss_scale
         engine.side_effects.leave_run_step()
 
-        reduction = strategy.reduce(chosen, self._rows.shares)
-        scalars, metric_arguments = self._run_micro_batches(loss_fn, reduction, prefix)
-        reduced = reduction.finish()
+        with strategy.reduce(chosen, self._rows.shares) as reduction:
+            scalars, metric_arguments = self._run_micro_batches(loss_fn, reduction, prefix)
+            reduced = reduction.finish()
         engine.clear_gradients()
         agreed, means = self._agree(reduced, scalars)
         loss, grad_norm = means[LOSS].value if LOSS in means else None, agreed.grad_norm / scale
@@ -123,9 +123,8 @@ class _TrainingStep(Step):
         engine.side_effects.enter_run_step()
         return Update(reason is None, math.nan if loss is None else loss, grad_norm)
 
-    @contextmanager
-    def full_parameters(self) -> Iterator[None]:
-        yield
+    def full_parameters(self) -> AbstractContextManager[None]:
+        return self._engine.strategy.full_parameters()
 
     def _collate(self) -> tuple[dict[int, Any], list[Weights]]:
         """Returns this worker's batches by index, and the loss weights of all workers' batches."""
@@ -133,19 +132,20 @@ class _TrainingStep(Step):
         batches, weights = {}, []
         for index, columns in rows.columns.items():
             batches[index], weight = engine.collate(columns, rows.sizes[index], "collate", self.index, index)
-            weights.append(weight)
+            weights.append((index, weight))
         engine.stopwatch.lap("data")
         if not overrides(type(engine.task), "loss_weight"):
             return batches, [losses.read_weights(None, size) for size in rows.sizes]
-        return batches, [weight for share in engine.group.share(weights) for weight in share]
+        everyones = dict(pair for share in engine.group.share(weights) for pair in share)
+        return batches, [everyones[index] for index in range(len(rows.sizes))]
 
     def _run_micro_batches(
         self, loss_fn: Callable[[Any], Any], reduction: Reduction, prefix: str
-    ) -> tuple[dict[int, dict[str, Scalar]], list[dict[str, Any]]]:
+    ) -> tuple[dict[int, dict[str, Scalar]], dict[int, dict[str, Any]]]:
         """Returns their scalars, and the metric arguments that must wait until the update is certain."""
         engine = self._engine
         scalars: dict[int, dict[str, Scalar]] = {}
-        waiting = []
+        waiting = {}
         engine.clear_gradients()
         engine.side_effects.enter_forward_passes()
         engine.buffers.begin_step()
@@ -169,7 +169,7 @@ class _TrainingStep(Step):
             engine.stopwatch.lap("forward")
             reduction.backward(loss, index)
             if engine.loss_scaler.may_skip or engine.plan.bitwise:
-                waiting.append(detach(output.metric_arguments))
+                waiting[index] = detach(output.metric_arguments)
             else:
                 engine.train_metrics.update(prefix, output.metric_arguments)
             if index == self._first:

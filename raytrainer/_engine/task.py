@@ -103,6 +103,14 @@ class Task(nn.Module):
         """torchmetrics objects by name. Each split gets its own copies, merged over the workers."""
         return {}
 
+    def configure_sharding(self) -> Iterable[nn.Module] | None:
+        """With `Cluster(optimize="fully_sharded")`: the modules whose weights are gathered together.
+
+        None means the entries of the outermost `ModuleList`s and `Sequential`s. All other weights are one
+        more unit, which a worker holds throughout a step. The choice changes memory and speed, never the result.
+        """
+        return None
+
     def loss_weight(self, batch: Any) -> float | torch.Tensor | Mapping[str, Any] | None:
         """What the loss is a mean over, such as the batch's tokens. None means its rows.
 

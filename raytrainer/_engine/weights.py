@@ -13,8 +13,13 @@ from raytrainer._engine.introspection import is_dense, persistent_buffers
 from raytrainer._engine.names import by_plain_name, plain_name
 
 
-def load_weights(task: nn.Module, saved: SavedState, strict: bool = True) -> None:
-    """Without `strict`, load the weights that fit and ignore the others."""
+def load_weights(
+    task: nn.Module, saved: SavedState, strict: bool = True, apart: Collection[str] = ()
+) -> list[str]:
+    """Without `strict`, load the weights that fit and ignore the others. Returns the names of those that fit.
+
+    The weights in `apart` are checked, but left for the caller to load.
+    """
     notes = fetch_present(saved, [MODULE_VERSIONS, RESIZED_BUFFERS])
     stored, buffers = [str(key[-1]) for key in saved.under("model")], by_plain_name(persistent_buffers(task))
     unfilled = [name for name, place in buffers.items() if getattr(*place) is None]
@@ -28,11 +33,13 @@ def load_weights(task: nn.Module, saved: SavedState, strict: bool = True) -> Non
             f"what fits into a run with Run(initial_weights=..., allow_changes=['model']).{listed}"
         )
     fitting = [name for name in stored if name not in misfits]
+    read = [name for name in fitting if name not in apart]
     live: dict[Want, Any] = {
-        (("model", name), None): current[name] for name in fitting if _is_plain(name, current.get(name))
+        (("model", name), None): current[name] for name in read if _is_plain(name, current.get(name))
     }
-    fetched = saved.fetch([(("model", name), None) for name in fitting], into=live)
+    fetched = saved.fetch([(("model", name), None) for name in read], into=live)
     values = {key: value for (key, _), value in fetched.items()}
+    values |= {("model", name): current[name] for name in apart}
     for name in resized:
         _resize(task, *buffers[name], like=values.get(("model", name)))
     own, versions = task.state_dict(keep_vars=True), notes.get(MODULE_VERSIONS) or {}
@@ -40,6 +47,7 @@ def load_weights(task: nn.Module, saved: SavedState, strict: bool = True) -> Non
     weights: Any = OrderedDict((own_name[name], values["model", name]) for name in fitting)
     weights._metadata = {path: versions.get(plain_name(path), {}) for path in getattr(own, "_metadata", ())}
     task.load_state_dict(weights, strict=strict)
+    return fitting
 
 
 def _misfits(

@@ -10,7 +10,7 @@ from itertools import islice
 from raytrainer._core.settings import Plan
 from raytrainer._data.feed import View
 from raytrainer._data.loader import Columns, Loader
-from raytrainer._data.steps import cut, micro_batches, split_evenly
+from raytrainer._data.steps import cut, deal, micro_batches, split_evenly
 from raytrainer._worker.messages import StepRange
 
 Split = tuple[str, ...]
@@ -18,12 +18,15 @@ TRAIN: Split = ("train",)
 
 
 def step_layouts(
-    steps: StepRange, plan: Plan, workers: int
+    steps: StepRange, plan: Plan, workers: int, *, in_turn: bool
 ) -> Iterator[tuple[list[range], tuple[range, ...]]]:
-    """For each step: the positions of its micro-batches, and each rank's share of those micro-batches."""
+    """For each step: the positions of its micro-batches, and each rank's share of those micro-batches.
+
+    With `in_turn` the micro-batches end roughly in their order, so an owner can add each gradient as it comes.
+    """
     for step in islice(cut(range(steps.position, steps.view.stop), plan.batch_size), steps.max_steps):
         parts = micro_batches(step, plan)
-        yield parts, split_evenly(len(parts), workers)
+        yield parts, (deal if in_turn else split_evenly)(len(parts), workers)
 
 
 class RowReader:

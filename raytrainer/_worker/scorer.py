@@ -1,16 +1,19 @@
 """A worker that holds a trained task and only validates. It builds no optimizer."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
 import torch
 
 from raytrainer._checkpoint.trained import TrainedModel
-from raytrainer._comm.group import Rendezvous
+from raytrainer._comm.group import Group, Rendezvous
 from raytrainer._core.settings import Plan
 from raytrainer._data.feed import View
 from raytrainer._engine.replica import Replica, build_task
+from raytrainer._engine.stopwatch import Stopwatch
+from raytrainer._engine.strategies.fully_sharded.model import ShardedModel
 from raytrainer._engine.task import Task
 from raytrainer._engine.weights import load_weights
 from raytrainer._worker.worker import Worker
@@ -35,14 +38,40 @@ class Scorer(Worker):
         device: torch.device,
         trained: TrainedModel,
         address: str = "",
+        *,
+        optimize: str = "main",
     ) -> None:
-        super().__init__(make_task, plan, device, address=address)
-        self._load = cache(lambda: trained_task(make_task, trained, plan, device))
+        super().__init__(make_task, plan, device, optimize=optimize, address=address)
+        self._trained = trained
+        if self._is_fully_sharded:
+            self._build = cache(lambda: build_task(make_task, plan, device, in_files=True))
+        else:
+            self._build = cache(lambda: trained_task(make_task, trained, plan, device))
 
     def prepare(self) -> None:
-        self._load()
+        self._build()
 
     def join(self, at: Rendezvous, total_steps: int | None, head: View) -> dict[str, Any]:
         self._enter(at)
-        self._replica = Replica(self._load(), self._plan, self._device, self._group, self._stopwatch)
+        arguments = self._build(), self._plan, self._device, self._group, self._stopwatch
+        if self._is_fully_sharded:
+            self._connect_devices()
+            self._replica = replica = _ShardedReplica(*arguments)
+            replica.model.load(self._trained.state(), strict=True)
+        else:
+            self._replica = Replica(*arguments)
         return {}
+
+
+class _ShardedReplica(Replica):
+    def __init__(
+        self, task: Task, plan: Plan, device: torch.device, group: Group, stopwatch: Stopwatch
+    ) -> None:
+        super().__init__(task, plan, device, group, stopwatch)
+        self.model, self.has_sharded_weights = ShardedModel(task, group, bitwise=plan.bitwise), True
+
+    def forward_passes(self) -> AbstractContextManager[object]:
+        return self.model.gatherer.passes("evaluation")
+
+    def close(self) -> None:
+        self.model.gatherer.close()

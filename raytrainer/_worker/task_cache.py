@@ -3,6 +3,7 @@
 import gc
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,11 +13,15 @@ from raytrainer._core.settings import Plan
 from raytrainer._engine.baseline import TaskBaseline, WeightUseWatch
 from raytrainer._engine.optim.named import NamedOptimizer, read_optimizers
 from raytrainer._engine.replica import Columns, build_task, materialize_lazy_modules
+from raytrainer._engine.strategies.fully_sharded.building import MappedFiles
 from raytrainer._engine.task import Task, check_trainable
 
 
 class TaskCache:
-    def __init__(self, make_task: Callable[[], Task], plan: Plan, device: torch.device) -> None:
+    def __init__(
+        self, make_task: Callable[[], Task], plan: Plan, device: torch.device, *, in_files: bool
+    ) -> None:
+        self._in_files = in_files
         self._make_task, self._plan, self._device = make_task, plan, device
         self._task: Task | None = None
         self._baseline: TaskBaseline | None = None
@@ -28,7 +33,7 @@ class TaskCache:
 
     def task(self) -> Task:
         if self._task is None:
-            task = build_task(self._make_task, self._plan, self._device)
+            task = build_task(self._make_task, self._plan, self._device, in_files=self._in_files)
             check_trainable(type(task))
             self._task = task
         return self._task
@@ -42,7 +47,8 @@ class TaskCache:
             materialize_lazy_modules(task, self._plan, self._device, sample)
             self._baseline = TaskBaseline(task)
         reseed(self._device, self._plan.seed, "configure")
-        with WeightUseWatch(task) as watch:
+        # Some optimizers, such as Adagrad, make all their state up front.
+        with MappedFiles() if self._in_files else nullcontext(), WeightUseWatch(task) as watch:
             returned = task.configure_optimizers(total_steps)
         optimizers = read_optimizers(returned)
         self._optimizers = [weakref.ref(named.optimizer) for named in optimizers.values()]

@@ -30,7 +30,6 @@ from raytrainer._engine.replica import Replica
 from raytrainer._engine.step import StepReport, StepSpec, train_step
 from raytrainer._engine.stopwatch import Stopwatch
 from raytrainer._engine.task import Task
-from raytrainer._engine.weights import load_weights
 from raytrainer._worker.activity import ActivityReporter
 from raytrainer._worker.messages import Heartbeat, ProgressReport, StepRange
 from raytrainer._worker.model_columns import ModelColumns, find_model_columns
@@ -56,7 +55,8 @@ class Worker:
         address: str = "",
     ) -> None:
         self._plan, self._device, self._optimize, self._address = plan, device, optimize, address
-        self._tasks = TaskCache(make_task, plan, device)
+        self._is_fully_sharded = optimize == "fully_sharded"
+        self._tasks = TaskCache(make_task, plan, device, in_files=self._is_fully_sharded)
         self._rows = RowReader(lambda: self._group.check_open())
         self._copies = StateCopies(address)
         # Turning snapshots off asks for the least memory, and on a CPU a save's copy would compete with training.
@@ -95,10 +95,7 @@ class Worker:
     def join(self, at: Rendezvous, total_steps: int | None, head: View) -> dict[str, Any]:
         """Enter a new group, and return the task's description. The driver has the state loaded next."""
         self._enter(at)
-        if is_gpu(self._device):
-            self._group.connect_gpus(self._device, all_to_all=self._plan.bitwise)
-        else:
-            self._group.share_memory(self._address)
+        self._connect_devices()
         self._total_steps, self._head = total_steps, head
         self._start_engine()
         return self.engine.description
@@ -117,7 +114,7 @@ class Worker:
         """Returns warnings about the task."""
         self._use_initial_weights()
         if initial_weights:
-            load_weights(self.engine.task, initial_weights.state(), strict=strict)
+            self.engine.strategy.load_weights(initial_weights.state(), strict)
         state.check_savable(self.engine)
         return find_likely_mistakes(self.engine.task, self.engine.metric_templates, self.engine.optimizers)
 
@@ -159,7 +156,7 @@ class Worker:
     def train(self, steps: StepRange, after_step: Callable[[], bool] = lambda: False) -> Profile | None:
         """Take the range's steps, or fewer if the workers agree to halt or `after_step` returns true."""
         group, engine = self._group, self.engine
-        layouts = partial(step_layouts, steps, self._plan, group.size)
+        layouts = partial(step_layouts, steps, self._plan, group.size, in_turn=self._is_fully_sharded)
         mine = (parts[index] for parts, shares in layouts() for index in shares[group.rank])
         profiler = (
             profiling(engine.task, self._device) if steps.profile and group.rank == 0 else nullcontext()
@@ -214,7 +211,8 @@ class Worker:
 
     def model_columns(self) -> ModelColumns | None:
         self._activity.report("predicting the first training rows")
-        return find_model_columns(self.engine, self._sample()) if self._group.rank == 0 else None
+        with self.engine.forward_passes():
+            return find_model_columns(self.engine, self._sample()) if self._group.rank == 0 else None
 
     def heartbeat(self) -> Heartbeat:
         progress = self._stopwatch.laps + self._group.arrivals
@@ -233,13 +231,26 @@ class Worker:
         # An error from NCCL's abort must surface now, or it would look like the task's.
         if is_gpu(self._device):
             torch.accelerator.synchronize(self._device)
-        self._replica = None  # This frees the optimizer state before NCCL asks for memory.
+        self._close_replica()  # This frees the optimizer state before NCCL asks for memory.
         self._tasks.reset()
         self._group = Group(at.rank, at.size)
         if at.generation <= self._left_generation:
             self.leave()
         self._group.connect(at, self._address)
         self._activity.connect(at)
+
+    def _connect_devices(self) -> None:
+        if not is_gpu(self._device):
+            self._group.share_memory(self._address)
+            return
+        self._group.connect_gpus(self._device, all_to_all=self._plan.bitwise)
+        if self._is_fully_sharded:
+            self._group.connect_for_sharding(self._device)
+
+    def _close_replica(self) -> None:
+        replica, self._replica = self._replica, None
+        if replica:
+            replica.close()
 
     def _start_engine(self) -> None:
         self._activity.report(_BUILDING)
@@ -257,11 +268,11 @@ class Worker:
 
     def _use_initial_weights(self) -> None:
         if self._tasks.is_reused:
-            self._replica = None
+            self._close_replica()
             self._tasks.discard()
             self._start_engine()
         self._activity.report("sharing its initial weights")
-        self.engine.share_initial_weights()
+        self.engine.strategy.share_initial_weights()
 
     def _sample(self) -> Columns:
         assert self._head, "the worker has joined no group to train"

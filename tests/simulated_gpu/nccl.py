@@ -23,7 +23,7 @@ from raytrainer._comm import backends
 from simulated_gpu.memory import addresses, check_ready, is_on_gpu, on_host
 from simulated_gpu.runtime import RuleError, gpu
 
-_KINDS = ["reduce", "broadcast", "alltoall_base"]
+_KINDS = ["reduce", "broadcast", "alltoall_base", "_allgather_base", "_reduce_scatter_base"]
 
 
 class Work:
@@ -72,6 +72,14 @@ class ProcessGroupNCCL:
         return self._launch(
             "alltoall_base", input, output, received=output_split_sizes, sent=input_split_sizes
         )
+
+    def _allgather_base(self, output, input):
+        _check_sizes(output, input, self._size)
+        return self._launch("_allgather_base", input, output)
+
+    def _reduce_scatter_base(self, output, input):
+        _check_sizes(input, output, self._size)
+        return self._launch("_reduce_scatter_base", input, output)
 
     def abort(self):
         with self._lock:
@@ -130,6 +138,12 @@ class ProcessGroupNCCL:
         elif work.kind == "alltoall_base":
             result = torch.empty_like(work.target)
             self._gloo.alltoall_base(result, work.source, work.received, work.sent).wait()
+        elif work.kind == "_allgather_base":
+            result = torch.empty_like(work.target)
+            self._gloo._allgather_base(result, work.source).wait()
+        elif work.kind == "_reduce_scatter_base":
+            self._gloo.allreduce(total := work.source.clone()).wait()
+            result = total.chunk(self._size)[self._rank]
         else:
             result = work.source.clone()
             getattr(self._gloo, work.kind)(result, work.root).wait()
@@ -163,3 +177,8 @@ class ProcessGroupNCCL:
                 time.sleep(4 * int(os.environ.get("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", 15_000)) / 1000)
             if os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0":
                 os.abort()
+
+
+def _check_sizes(whole, part, ranks):
+    if whole.dtype != part.dtype or whole.numel() != ranks * part.numel():
+        raise RuleError("NCCL takes an equal part of the same type from each rank")

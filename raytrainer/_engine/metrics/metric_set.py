@@ -5,7 +5,7 @@ needs its private `_reductions`, `_defaults` and `_update_count`, which are used
 """
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -121,13 +121,16 @@ class MetricSet:
                     del self._live[key]
                     self.update(prefix, {name: arguments})
 
-    def update_all(self, prefix: str, micro_batches: Sequence[Mapping[str, Any]], *, on_rank_0: bool) -> None:
+    def update_all(
+        self, prefix: str, micro_batches: Mapping[int, Mapping[str, Any]], *, on_rank_0: bool
+    ) -> None:
         """With `on_rank_0`, that rank counts everyone's micro-batches in order, so sums round as on one worker."""
         if on_rank_0 and self._templates and self._group.size > 1:
-            shares = self._group.share_bytes(codec.dumps(micro_batches, "metric arguments"))
-            micro_batches = [each for share in shares if self._group.rank == 0 for each in codec.loads(share)]
-        for entries in micro_batches:
-            self.update(prefix, move(entries, self._device))
+            shares = self._group.share_bytes(codec.dumps(list(micro_batches.items()), "metric arguments"))
+            counted = shares if self._group.rank == 0 else []
+            micro_batches = dict(pair for share in counted for pair in codec.loads(share))
+        for index in sorted(micro_batches):
+            self.update(prefix, move(micro_batches[index], self._device))
 
     def partials(self) -> list[tuple[tuple[str, str], Partial]]:
         """What this worker has counted, in a form that any other worker can take over."""

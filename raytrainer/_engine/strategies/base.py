@@ -38,10 +38,16 @@ class Reduction(Protocol):
 
 
 class Strategy(Protocol):
-    """All workers call each method together, except for `owned_weights`."""
+    """All workers call each method together, except for `owned_weights` and `close`."""
 
-    def reduce(self, optimizers: Sequence[NamedOptimizer], shares: Sequence[range]) -> Reduction:
-        """Start to sum the gradients of these optimizers' parameters. `shares` has each rank's micro-batches."""
+    @property
+    def sharded_names(self) -> Collection[str]:
+        """The weights whose values a worker may use only inside `reduce`, `forward_passes` or `full_parameters`."""
+
+    def reduce(
+        self, optimizers: Sequence[NamedOptimizer], shares: Sequence[range]
+    ) -> AbstractContextManager[Reduction]:
+        """Sum the gradients of these optimizers' parameters. `shares` has each rank's micro-batches."""
 
     def update(self, optimizers: Sequence[NamedOptimizer], gradients: Gradients) -> None:
         """Step the optimizers on the shards that this worker owns."""
@@ -55,6 +61,18 @@ class Strategy(Protocol):
     def restore(self, saved: SavedState, changes: Changes) -> None:
         """Load what `capture` returned under any strategy and any worker count."""
 
+    def share_initial_weights(self) -> None:
+        """Start from rank 0's weights, since a constructor may use randomness that isn't seeded."""
+
+    def load_weights(self, saved: SavedState, strict: bool) -> None:
+        """Load the weights alone. Without `strict`, load those that fit and ignore the others."""
+
+    def forward_passes(self) -> AbstractContextManager[object]:
+        """Inside, each worker may run any number of forward passes."""
+
+    def full_parameters(self) -> AbstractContextManager[None]:
+        """Inside, every weight is whole on every worker."""
+
     def evaluating(self) -> AbstractContextManager[State]:
         """Switch to the weights to evaluate and save, which differ for a schedule-free optimizer.
 
@@ -66,3 +84,6 @@ class Strategy(Protocol):
 
     def check(self) -> list[str]:
         """Raise if dividing the optimizers has changed their result, and return warnings where it may."""
+
+    def close(self) -> None:
+        """Undo what the strategy has done to the task, so that it can serve another group."""

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping
 
-from torch import nn
-
 from raytrainer._comm.group import Group
 from raytrainer._engine.optim.named import NamedOptimizer
 from raytrainer._engine.strategies.base import Strategy
+from raytrainer._engine.strategies.fully_sharded.strategy import FullyShardedStrategy
 from raytrainer._engine.strategies.replicated.strategy import ReplicatedStrategy
+from raytrainer._engine.task import Task
 
 
 def choose_strategy(
-    optimize: str, task: nn.Module, optimizers: Mapping[str, NamedOptimizer], group: Group, *, bitwise: bool
+    optimize: str, task: Task, optimizers: Mapping[str, NamedOptimizer], group: Group, *, bitwise: bool
 ) -> Strategy:
+    if optimize == "fully_sharded":
+        return FullyShardedStrategy(task, optimizers, group, bitwise=bitwise)
     return ReplicatedStrategy(task, optimizers, group, sharded=optimize == "sharded", bitwise=bitwise)

@@ -32,6 +32,10 @@ class Shard:
     owner: int
     rows: range | None = None
 
+    @property
+    def first_row(self) -> int:
+        return self.rows.start if self.rows else 0
+
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if self.rows is None else tensor[self.rows.start : self.rows.stop]
 
@@ -49,7 +53,7 @@ def assign_owners(tensors: Sequence[Ownable], owners: int) -> list[Shard]:
             overall[rank] += size
             shards.append(Shard(name, rank, rows))
     position = {tensor.name: index for index, tensor in enumerate(tensors)}
-    return sorted(shards, key=lambda shard: (position[shard.name], shard.rows.start if shard.rows else 0))
+    return sorted(shards, key=lambda shard: (position[shard.name], shard.first_row))
 
 
 def _pieces(tensors: list[Ownable], owners: int) -> list[tuple[int, str, range | None]]:

@@ -29,7 +29,11 @@ from raytrainer._tracking.console import tables
 from raytrainer._tracking.console.progress_line import ProgressLine, counted, duration
 
 _REDRAW_SECONDS, _PLAIN_LINE_SECONDS = 0.25, 10.0
-_MODES = {"sharded": ", optimizer sharded", "main": ", optimizer on rank 0"}
+_MODES = {
+    "sharded": ", optimizer sharded",
+    "main": ", optimizer on rank 0",
+    "fully_sharded": ", fully sharded",
+}
 
 
 class ConsoleReporter(Reporter):

@@ -9,7 +9,7 @@ import torch
 
 from raytrainer._checkpoint.resume import Changes
 from raytrainer._core.errors import TaskError
-from raytrainer._core.state import Key, Rows, SavedState, State, Want
+from raytrainer._core.state import Key, SavedState, State, Want, add_rows
 from raytrainer._engine.batches import move
 from raytrainer._engine.description import IMPLEMENTATION_CHOICES
 from raytrainer._engine.introspection import is_dense, is_scalar
@@ -18,7 +18,6 @@ from raytrainer._engine.strategies.owners import Shard
 from raytrainer._engine.strategies.replicated.owned_optimizers import OwnedOptimizers, laid_out_like
 
 _LOCAL_SETTINGS = ("params", "param_names", *IMPLEMENTATION_CHOICES)
-_MIN_CHUNK_BYTES, _MAX_CHUNKS = 1 << 20, 16
 _TRAINING_WEIGHTS = "training_weights"
 
 
@@ -162,19 +161,10 @@ def _read_training_weights(
 
 
 def _add(state: State, key: Key, value: Any, owned: OwnedOptimizers, shard: Shard) -> None:
-    per_element = _is_per_element(value, owned.tensors[shard])
-    if per_element and (shard.rows is not None or value.nbytes >= 2 * _MIN_CHUNK_BYTES):
-        rows = state.setdefault(key, Rows(len(owned.parameter(shard.name))))
-        rows.parts.update(_chunks(value, shard.rows.start if shard.rows else 0))
-    elif shard.rows is None or shard.rows.start == 0:
+    if _is_per_element(value, owned.tensors[shard]):
+        add_rows(state, key, value, shard.first_row, len(owned.parameter(shard.name)))
+    elif shard.first_row == 0:
         state[key] = value
-
-
-def _chunks(tensor: torch.Tensor, first_row: int) -> dict[int, torch.Tensor]:
-    """Chunks are read whole. Small ones let a worker that later owns a few rows read little more than those."""
-    count = max(1, min(_MAX_CHUNKS, tensor.nbytes // _MIN_CHUNK_BYTES))
-    rows = -(-len(tensor) // count)
-    return {first_row + start: tensor[start : start + rows] for start in range(0, len(tensor), rows)}
 
 
 def _positions(named: NamedOptimizer) -> dict[int | None, int]:

@@ -32,6 +32,7 @@ class OwnedOptimizers:
         *,
         sharded: bool,
         may_slice: bool,
+        apart: Mapping[Shard, torch.Tensor | None],
     ) -> None:
         self._optimizers = optimizers
         self._group, self._may_own = group, sharded or group.rank == 0
@@ -40,11 +41,14 @@ class OwnedOptimizers:
         self._members = {name: _members(named, names) for name, named in optimizers.items()}
         held = set().union(*self._members.values())
         self._parameters = {name: parameter for name, parameter in parameters.items() if name in held}
-        sparse = _sparse_weights(task, optimizers.values())
+        sparse = sparse_weights(task, optimizers.values())
         self.sparse = {names[key] for key in sparse if key in names}
-        ownables = [self._ownable(name, may_slice) for name in self._parameters]
+        self.apart = {shard.name for shard in apart}
+        """The parameters whose shards have memory of their own, since no worker keeps them whole."""
+        ownables = [self._ownable(name, may_slice) for name in self._parameters if name not in self.apart]
         self.shards = assign_owners(ownables, group.size if sharded else 1)
-        self.tensors = {shard: self._tensor_for(shard) for shard in self.shards if shard.owner == group.rank}
+        self.shards += [shard for shard in apart if shard.name in held]
+        self.tensors = {s: self._tensor_for(s, apart.get(s)) for s in self.shards if s.owner == group.rank}
         """The tensor that the optimizers update for each shard owned here."""
         for named in optimizers.values():
             prefer_fused(named.optimizer, sparse)
@@ -82,7 +86,7 @@ class OwnedOptimizers:
 
     def update(self, optimizers: Sequence[NamedOptimizer], gradients: Mapping[Shard, torch.Tensor]) -> None:
         for shard, gradient in gradients.items():
-            target = self._current_tensor(shard)
+            target = self.current_tensor(shard)
             target.grad = laid_out_like(target, gradient)
         names = {shard.name for shard in gradients}
         for named in optimizers:
@@ -118,14 +122,14 @@ class OwnedOptimizers:
         self._switch(switching, "train")
         if weights is not None:  # `train()` computes them too, but it rounds.
             for shard, weight in weights.items():
-                self._current_tensor(shard).detach().copy_(weight)
+                self.current_tensor(shard).detach().copy_(weight)
             self._publish(switching)
 
     @contextmanager
     def evaluating(self) -> Iterator[dict[Shard, torch.Tensor]]:
         """Inside, all workers hold the weights that `eval()` gives. Yields the owned weights that it replaced."""
         switching = [named for named in self._optimizers.values() if named.has_modes and named.updates]
-        training = {shard: self._current_tensor(shard).detach().clone() for shard in self.owned_of(switching)}
+        training = {shard: self.current_tensor(shard).detach().clone() for shard in self.owned_of(switching)}
         self._switch(switching, "eval")
         self._publish(switching)
         yield training
@@ -138,10 +142,10 @@ class OwnedOptimizers:
         members = set[str]().union(*(self._members[named.name] for named in optimizers))
         return [shard for shard in self.shards if shard.name in members]
 
-    def _current_tensor(self, shard: Shard) -> nn.Parameter:
+    def current_tensor(self, shard: Shard) -> nn.Parameter:
         """The shard's tensor. A slice is taken anew, since the task may have assigned to the parameter's `.data`."""
         target = self.tensors[shard]
-        if shard.rows is not None:
+        if shard.rows is not None and shard.name not in self.apart:
             target.data = shard.of(self._parameters[shard.name].detach())
         return target
 
@@ -151,7 +155,8 @@ class OwnedOptimizers:
             getattr(named.optimizer, mode)()
 
     def _publish(self, optimizers: Iterable[NamedOptimizer]) -> None:
-        if self._group.size > 1 and (shards := self._shards_of(optimizers)):
+        shards = [shard for shard in self._shards_of(optimizers) if shard.name not in self.apart]
+        if self._group.size > 1 and shards:
             weights = [shard.of(self._parameters[shard.name].detach()) for shard in shards]
             publish(self._group, make_buckets(weights, [shard.owner for shard in shards]), weights)
 
@@ -171,9 +176,11 @@ class OwnedOptimizers:
         pool = holders[0][0] + (0 if parameter.requires_grad else len(self._optimizers))
         return Ownable(name, tuple(parameter.shape), sliceable, pool)
 
-    def _tensor_for(self, shard: Shard) -> nn.Parameter:
+    def _tensor_for(self, shard: Shard, values: torch.Tensor | None) -> nn.Parameter:
         parameter = self._parameters[shard.name]
-        return parameter if shard.rows is None else nn.Parameter(shard.of(parameter.detach()))
+        if shard.rows is None:
+            return parameter
+        return nn.Parameter(shard.of(parameter.detach()) if values is None else values)
 
     def _keep_owned(self, named: NamedOptimizer, names: Mapping[int, str]) -> None:
         """Add the owned slices to their groups, and drop state made up front (Adagrad's) for the rest."""
@@ -213,7 +220,7 @@ def _group_sizes(named: NamedOptimizer) -> list[int]:
     return [len(group["params"]) for group in named.optimizer.param_groups]
 
 
-def _sparse_weights(task: nn.Module, optimizers: Iterable[NamedOptimizer]) -> set[int]:
+def sparse_weights(task: nn.Module, optimizers: Iterable[NamedOptimizer]) -> set[int]:
     """The ids of the parameters whose gradients are sparse. All that SparseAdam holds are among them."""
     embeddings = [each for each in task.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
     declared = [
@@ -226,9 +233,12 @@ def _sparse_weights(task: nn.Module, optimizers: Iterable[NamedOptimizer]) -> se
 
 
 def _cut(value: Any, shard: Shard, parameter: torch.Tensor) -> Any:
-    if shard.rows is None or not isinstance(value, torch.Tensor):
+    """The shard's part of some state. If the parameter was built in a file, so was state of its shape."""
+    if not isinstance(value, torch.Tensor):
         return value
-    return (shard.of(value) if value.shape == parameter.shape else value).clone()
+    if value.shape == parameter.shape and value.ndim:
+        return shard.of(value).to(parameter.device, copy=True)
+    return value if shard.rows is None else value.clone()
 
 
 def _members(named: NamedOptimizer, names: Mapping[int, str]) -> set[str]:

@@ -14,6 +14,7 @@ from raytrainer._comm.buckets import Bucket
 from raytrainer._comm.reducers import start_reducer
 from raytrainer._comm.rounds import Round
 from raytrainer._core.errors import TaskError
+from raytrainer._engine.strategies import tree
 from raytrainer._engine.strategies.base import Gradients, Reduced
 from raytrainer._engine.strategies.replicated import sparse
 from raytrainer._engine.strategies.replicated.exchange import Exchange
@@ -28,12 +29,12 @@ class _BaseReduction(ABC):
     def __init__(self, exchange: Exchange, shares: Sequence[range]) -> None:
         self._exchange, self._group, self._shares = exchange, exchange.group, shares
         self._used: set[str] = set()
-        self._sparse: dict[str, list[torch.Tensor]] = defaultdict(list)
+        self._sparse: dict[str, dict[int, torch.Tensor]] = defaultdict(dict)
 
     def backward(self, loss: torch.Tensor | None, index: int) -> None:
         self._backward(loss, index)
         for name, gradient in _take_gradients(self._exchange.sparse).items():
-            self._sparse[name].append(gradient)
+            self._sparse[name][index] = sparse.coalesced(gradient)
             self._used.add(name)
 
     def finish(self) -> Reduced:
@@ -51,7 +52,7 @@ class _BaseReduction(ABC):
         exchange = self._exchange
         if not exchange.sparse:
             return {}
-        mine = {name: list(map(sparse.coalesced, self._sparse[name])) for name in exchange.sparse}
+        mine = {name: self._sparse[name] for name in exchange.sparse}
         counts = self._group.share({name: sparse.count_rows(gradients) for name, gradients in mine.items()})
         sums = {
             shard: sparse.sum_at_owner(
@@ -66,8 +67,10 @@ class _BaseReduction(ABC):
 class OverlappedReduction(_BaseReduction):
     """Sends each bucket as soon as the last backward pass has filled it and all buckets before it."""
 
-    def __init__(self, exchange: Exchange, shares: Sequence[range]) -> None:
+    def __init__(self, exchange: Exchange, shares: Sequence[range], *, overlap: bool = True) -> None:
         super().__init__(exchange, shares)
+        # This thread copies to shared memory itself, so there would be nothing to overlap.
+        self._overlap = overlap and self._group.size > 1 and not self._group.shared_gradients
         senders = [rank for rank, share in enumerate(shares) if share]
         self._reducer = start_reducer(self._group, exchange.buckets, senders)
         self._lock = threading.Lock()
@@ -77,9 +80,7 @@ class OverlappedReduction(_BaseReduction):
     def _backward(self, loss: torch.Tensor | None, index: int) -> None:
         if loss is None:
             return
-        group = self._group
-        # This thread copies to shared memory itself, so there would be nothing to overlap.
-        overlap = group.size > 1 and not group.shared_gradients and index == self._shares[group.rank][-1]
+        overlap = self._overlap and index == self._shares[self._group.rank][-1]
         hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, name))
             for name, parameter in (self._exchange.dense.items() if overlap else ())
@@ -149,7 +150,7 @@ class TreeReduction(_BaseReduction):
         subtree = range(index, index + 1)
         sums = {name: _dense(gradient) for name, gradient in _take_gradients(self._exchange.dense).items()}
         self._used.update(sums)
-        while self._sums and _are_siblings(self._sums[-1][0], subtree):
+        while self._sums and tree.are_siblings(self._sums[-1][0], subtree):
             left_subtree, left = self._sums.pop()
             for name, gradient in sums.items():
                 left[name] = left[name].add_(gradient) if name in left else gradient
@@ -157,7 +158,7 @@ class TreeReduction(_BaseReduction):
         self._sums.append((subtree, sums))
 
     def _finish_dense(self) -> Gradients:
-        exchange, leaves = self._exchange, self._shares[-1].stop
+        exchange = self._exchange
         sums: Gradients = {}
         for device in dict.fromkeys(bucket.device for bucket in exchange.buckets):
             buckets = [bucket for bucket in exchange.buckets if bucket.device == device]
@@ -165,7 +166,7 @@ class TreeReduction(_BaseReduction):
                 self._by_messages if device.type == "cpu" or self._group.size == 1 else self._by_all_to_all
             )
             for bucket, known in collect(buckets):
-                root = _tree_total(known, range(1 << (leaves - 1).bit_length()), leaves)
+                root = tree.total_of(known)
                 # Adding 0.0 turns -0.0, which only survives where no zeros were sent, into 0.0. It also copies
                 # each gradient out of its bucket: a CUDA reduction's bits depend on how its input is aligned.
                 sums |= {shard: gradient + 0.0 for shard, gradient in exchange.unpack(bucket, root).items()}
@@ -174,7 +175,9 @@ class TreeReduction(_BaseReduction):
     def _by_messages(self, buckets: Sequence[Bucket]) -> Iterator[tuple[Bucket, _SubtreeSums]]:
         exchange, group = self._exchange, self._group
         subtrees = [
-            (rank, subtree) for rank, share in enumerate(self._shares) for subtree in whole_subtrees(share)
+            (rank, subtree)
+            for rank, share in enumerate(self._shares)
+            for subtree in tree.whole_subtrees(share)
         ]
         own, messages = dict(self._sums), Round(group, group.shared_gradients)
         awaited, parts = [], defaultdict[Bucket, _SubtreeSums](dict)
@@ -195,7 +198,7 @@ class TreeReduction(_BaseReduction):
     def _by_all_to_all(self, buckets: Sequence[Bucket]) -> Iterator[tuple[Bucket, _SubtreeSums]]:
         """Each collective brings every owner one bucket, so all links are busy and few copies are held."""
         exchange, group = self._exchange, self._group
-        subtrees = list(map(whole_subtrees, self._shares))
+        subtrees = list(map(tree.whole_subtrees, self._shares))
         owned = [[bucket for bucket in buckets if bucket.owner == rank] for rank in range(group.size)]
         for turn in zip_longest(*owned):
             outgoing = [[exchange.pack(b, sums) for _, sums in self._sums] if b else [] for b in turn]
@@ -205,29 +208,6 @@ class TreeReduction(_BaseReduction):
                 yield mine, dict(zip(chain(*subtrees), arrivals, strict=True))
             else:
                 group.all_to_all(outgoing, [[]] * group.size, torch.uint8, buckets[0].device)
-
-
-def whole_subtrees(share: range) -> list[range]:
-    """Cover `share` with the fewest nodes of the binary tree over all micro-batches."""
-    subtrees: list[range] = []
-    for index in share:
-        subtree = range(index, index + 1)
-        while subtrees and _are_siblings(subtrees[-1], subtree):
-            subtree = range(subtrees.pop().start, subtree.stop)
-        subtrees.append(subtree)
-    return subtrees
-
-
-def _are_siblings(left: range, right: range) -> bool:
-    return len(left) == len(right) and left.start % (2 * len(left)) == 0
-
-
-def _tree_total(known: Mapping[range, torch.Tensor], subtree: range, leaves: int) -> torch.Tensor:
-    if subtree in known:
-        return known[subtree]
-    left, right = subtree[: len(subtree) // 2], subtree[len(subtree) // 2 :]
-    total = _tree_total(known, left, leaves)
-    return total.add_(_tree_total(known, right, leaves)) if right.start < leaves else total
 
 
 def _take_gradients(parameters: Mapping[str, nn.Parameter]) -> dict[str, torch.Tensor]:

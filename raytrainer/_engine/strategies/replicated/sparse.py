@@ -1,27 +1,27 @@
 """Adds up sparse gradients at their owner. They travel as indices and values, and stay on their device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 
 import torch
 
 from raytrainer._comm.group import Group
 
-RowCounts = list[int | None]
-"""How many rows each of a worker's gradients holds. None stands for a dense one, as a tied linear layer gives."""
+RowCounts = list[tuple[int, int | None]]
+"""Each gradient's micro-batch, and how many rows it holds. None stands for a dense one, as a tied layer gives."""
 
 
 def coalesced(gradient: torch.Tensor) -> torch.Tensor:
     return gradient.coalesce() if gradient.is_sparse else gradient
 
 
-def count_rows(gradients: Sequence[torch.Tensor]) -> RowCounts:
-    return [len(gradient.values()) if gradient.is_sparse else None for gradient in gradients]
+def count_rows(gradients: Mapping[int, torch.Tensor]) -> RowCounts:
+    return [(index, len(each.values()) if each.is_sparse else None) for index, each in gradients.items()]
 
 
 def sum_at_owner(
     group: Group,
-    gradients: Sequence[torch.Tensor],
+    gradients: Mapping[int, torch.Tensor],
     counts: Sequence[RowCounts],
     weight: torch.Tensor,
     owner: int,
@@ -29,14 +29,16 @@ def sum_at_owner(
     """All workers call it together, with their coalesced gradients of `weight` and every rank's `counts`."""
     if group.size > 1 and any(counts):
         expected = counts if group.rank == owner else [[] for _ in counts]
-        gradients = _gather(group, gradients, expected, weight, owner)
-    return reduce(_add, gradients) if gradients else None
+        rows = [[count for _, count in each] for each in expected]
+        gathered = _gather(group, list(gradients.values()), rows, weight, owner)
+        gradients = dict(zip([index for each in expected for index, _ in each], gathered, strict=True))
+    return reduce(_add, [gradients[index] for index in sorted(gradients)]) if gradients else None
 
 
 def _gather(
     group: Group,
     gradients: Sequence[torch.Tensor],
-    counts: Sequence[RowCounts],
+    counts: Sequence[Sequence[int | None]],
     weight: torch.Tensor,
     owner: int,
 ) -> list[torch.Tensor]:

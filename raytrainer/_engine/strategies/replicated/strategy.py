@@ -1,16 +1,19 @@
 """The strategy in which every worker holds all weights, and each weight has one owner that updates it."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import nn
 
 from raytrainer._checkpoint.resume import Changes
+from raytrainer._comm.buckets import broadcast
 from raytrainer._comm.group import Group
 from raytrainer._core.errors import TaskError
 from raytrainer._core.state import SavedState, State, fetch_whole
 from raytrainer._engine.checksums import differing, digest_of
+from raytrainer._engine.introspection import is_dense
+from raytrainer._engine.names import parameters_of
 from raytrainer._engine.optim.named import NamedOptimizer
 from raytrainer._engine.strategies.base import Gradients, Reduction
 from raytrainer._engine.strategies.owners import Shard
@@ -23,7 +26,12 @@ from raytrainer._engine.weights import load_weights
 
 
 class ReplicatedStrategy:
-    """With `sharded`, all workers own about as much. Without it, rank 0 owns everything."""
+    """With `sharded`, all workers own about as much. Without it, rank 0 owns everything.
+
+    A subclass may store some parameters itself. `apart` has their shards, with the values of those owned here.
+    """
+
+    _overlaps = True
 
     def __init__(
         self,
@@ -33,22 +41,33 @@ class ReplicatedStrategy:
         *,
         sharded: bool,
         bitwise: bool,
+        apart: Mapping[Shard, torch.Tensor | None] = {},
     ) -> None:
         self._task, self._optimizers, self._group, self._sharded = task, optimizers, group, sharded
-        self._reduction = TreeReduction if bitwise else OverlappedReduction
+        self._bitwise = bitwise
         if sharded:
             for named in optimizers.values():
                 named.check_shardable()
         # Fused kernels round differently at the end of a slice, so bitwise runs own whole tensors.
-        self._owned = OwnedOptimizers(task, optimizers, group, sharded=sharded, may_slice=not bitwise)
+        self._owned = OwnedOptimizers(
+            task, optimizers, group, sharded=sharded, may_slice=not bitwise, apart=apart
+        )
         self._owned.start_training(optimizers.values())
         self._exchanges: dict[tuple[str, ...], Exchange] = {}
         self._exchange: Exchange | None = None
 
-    def reduce(self, optimizers: Sequence[NamedOptimizer], shares: Sequence[range]) -> Reduction:
+    @property
+    def sharded_names(self) -> Collection[str]:
+        return ()
+
+    @contextmanager
+    def reduce(self, optimizers: Sequence[NamedOptimizer], shares: Sequence[range]) -> Iterator[Reduction]:
         self._owned.check_groups()
         self._exchange = self._exchange_for(optimizers)
-        return self._reduction(self._exchange, shares)
+        if self._bitwise:
+            yield TreeReduction(self._exchange, shares)
+        else:
+            yield OverlappedReduction(self._exchange, shares, overlap=self._overlaps)
 
     def update(self, optimizers: Sequence[NamedOptimizer], gradients: Gradients) -> None:
         self._owned.update(optimizers, gradients)
@@ -62,7 +81,8 @@ class ReplicatedStrategy:
         self._owned.check_parameters(self._task)
         rank, ranks = self._group.rank, range(self._group.size)
         # In main mode rank 0 has all the optimizer state to copy, so the others store the weights.
-        state = share_of_weights(self._task, rank, ranks if self._sharded else ranks[1:] or ranks)
+        savers = ranks if self._sharded else ranks[1:] or ranks
+        state = share_of_weights(self._task, rank, savers, left_out=self.sharded_names)
         for named in self._optimizers.values():
             state |= optimizer_state.owned_state(self._owned, named)
             if rank == 0:
@@ -70,11 +90,25 @@ class ReplicatedStrategy:
         return state
 
     def restore(self, saved: SavedState, changes: Changes) -> None:
-        load_weights(self._task, saved, strict=not changes.model)
+        self.load_weights(saved, strict=not changes.model)
         schedules = fetch_whole(saved, saved.under("schedule"))
         for named in self._optimizers.values():
             if shared := schedules.get(("schedule", named.name)):
                 optimizer_state.restore(self._owned, named, shared, saved, changes)
+
+    def share_initial_weights(self) -> None:
+        apart = self.sharded_names
+        whole = [each for name, each in parameters_of(self._task).items() if name not in apart]
+        broadcast(self._group, list(filter(is_dense, [*whole, *self._task.buffers()])), source=0)
+
+    def load_weights(self, saved: SavedState, strict: bool) -> None:
+        load_weights(self._task, saved, strict)
+
+    def forward_passes(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def full_parameters(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     @contextmanager
     def evaluating(self) -> Iterator[State]:
@@ -82,7 +116,7 @@ class ReplicatedStrategy:
             yield optimizer_state.training_weights(self._owned, replaced)
 
     def owned_weights(self) -> dict[Shard, torch.Tensor]:
-        return {shard: shard.of(self._owned.parameter(shard.name).detach()) for shard in self._owned.tensors}
+        return {shard: self._owned.current_tensor(shard).detach() for shard in self._owned.tensors}
 
     def check(self) -> list[str]:
         warnings = self._owned.warnings()
@@ -91,9 +125,13 @@ class ReplicatedStrategy:
                 warnings += self._check_shard_by(named)
         return warnings
 
+    def close(self) -> None:
+        pass
+
     def _exchange_for(self, optimizers: Sequence[NamedOptimizer]) -> Exchange:
         """The exchange for what is trainable now. A task may freeze and unfreeze parameters between steps."""
         trainable = self._owned.trainable(optimizers)
+        trainable = {name: each for name, each in trainable.items() if name not in self._owned.apart}
         if (names := tuple(trainable)) not in self._exchanges:
             if len(self._exchanges) > 2 * len(self._optimizers):
                 self._exchanges.clear()

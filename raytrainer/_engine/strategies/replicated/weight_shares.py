@@ -1,7 +1,9 @@
 """Divides the work of saving the weights. All workers hold the same ones, so any of them can save any."""
 
+from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import nn
 
 from raytrainer._core.state import MODULE_VERSIONS, Alias, Rows, State
@@ -10,10 +12,13 @@ from raytrainer._engine.names import by_plain_name
 from raytrainer._engine.strategies.owners import Ownable, assign_owners
 
 
-def share_of_weights(task: nn.Module, rank: int, savers: range) -> State:
+def share_of_weights(task: nn.Module, rank: int, savers: range, left_out: Collection[str]) -> State:
     """The entries of the task's state dict that `rank` saves, if the ranks in `savers` save equal shares."""
-    state_dict = task.state_dict()
-    values = _with_aliases(by_plain_name(state_dict))
+    state_dict = task.state_dict(keep_vars=True)
+    kept = {name: value for name, value in by_plain_name(state_dict).items() if name not in left_out}
+    values = _with_aliases(
+        {name: value.detach() if isinstance(value, torch.Tensor) else value for name, value in kept.items()}
+    )
     ownables = [
         Ownable(name, tuple(value.shape), sliceable=True) if is_dense(value) else Ownable(name, ())
         for name, value in values.items()

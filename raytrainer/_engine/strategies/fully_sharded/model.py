@@ -1,0 +1,119 @@
+"""A task's sharded weights on one worker: who owns which, and how they are loaded and saved."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+import torch
+from torch import nn
+
+from raytrainer._comm.group import Group
+from raytrainer._core.state import Alias, SavedState, State, Want, add_rows
+from raytrainer._core.tensorfile import bytes_of
+from raytrainer._engine.names import weights_of
+from raytrainer._engine.strategies.fully_sharded.building import placement_of
+from raytrainer._engine.strategies.fully_sharded.gatherer import Gatherer
+from raytrainer._engine.strategies.fully_sharded.units import (
+    find_units,
+    large_parameters,
+    reasons_to_stay_whole,
+)
+from raytrainer._engine.strategies.fully_sharded.weight import ShardedWeight
+from raytrainer._engine.strategies.owners import Ownable, assign_owners
+from raytrainer._engine.task import Task
+from raytrainer._engine.weights import load_weights
+
+
+class ShardedModel:
+    """All workers construct it and call each method together. The shards are unfilled until a start or a load.
+
+    `unsliced` has the ids of the parameters that need a sole owner, and `sparse` of those with sparse gradients.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        group: Group,
+        *,
+        bitwise: bool,
+        unsliced: Collection[int] = (),
+        sparse: Collection[int] = (),
+    ) -> None:
+        self._task, self._group = task, group
+        large = large_parameters(task)
+        reasons = {name: "its gradient is sparse" for name, each in large.items() if id(each) in sparse}
+        shares = group.share(reasons_to_stay_whole(task) | reasons)
+        self.staying_whole: dict[str, str] = {name: why for share in shares for name, why in share.items()}
+        """The large parameters that every worker holds, each with the reason."""
+        for name in self.staying_whole:
+            if (device := placement_of(large[name])) != large[name].device:
+                large[name].data = large[name].detach().to(device)
+        sharded = {name: each for name, each in large.items() if name not in self.staying_whole}
+        units = find_units(task, sharded, divide_compiled=not bitwise)
+        owners = _sole_owners([unit.names for unit in units], sharded, unsliced, group.size)
+        self._initial = {name: each.detach() for name, each in sharded.items() if group.rank == 0}
+        self.weights = {
+            name: ShardedWeight(name, each, owners.get(name), group.rank, group.size)
+            for name, each in sharded.items()
+        }
+        by_id = {id(weight.parameter): weight for weight in self.weights.values()}
+        entries = weights_of(task, keep_vars=True)
+        self._entries = {name: by_id[id(value)] for name, value in entries.items() if id(value) in by_id}
+        self.names = {*self.weights, *self._entries}
+        """Every name that a sharded weight has. A tied one has several in the state dict."""
+        self._units = [[self.weights[name] for name in unit.names] for unit in units]
+        self.gatherer = Gatherer(self._units, [unit.module for unit in units], group, bitwise=bitwise)
+
+    def share_initial_weights(self) -> None:
+        """Fill the shards from rank 0's constructor, since another worker's may have drawn other values."""
+        for name, weight in self.weights.items():
+            if self._group.rank == 0:
+                initial = self._initial.pop(name)
+                others = [shard for shard in weight.shards if shard.owner != 0]
+                self._group.swap([(shard.owner, bytes_of(shard.of(initial))) for shard in others], [])
+                if weight.own_shard:
+                    weight.own.copy_(weight.own_shard.of(initial))
+            elif weight.own_shard:
+                inbox = torch.empty(weight.own.shape, dtype=weight.own.dtype, device="cpu")
+                self._group.swap([], [(0, bytes_of(inbox))])
+                weight.own.copy_(inbox)
+
+    def load(self, saved: SavedState, strict: bool) -> None:
+        """Without `strict`, load the weights that fit and ignore the others."""
+        self._initial.clear()
+        fitting = load_weights(self._task, saved, strict, apart=self._entries)
+        names = {self._entries[name]: name for name in fitting if name in self._entries}
+        for unit in self._units:  # Going unit by unit bounds the memory that reading takes.
+            targets: dict[Want, torch.Tensor] = {
+                (("model", names[weight]), weight.own_shard.rows): weight.own
+                for weight in unit
+                if weight.own_shard and weight in names
+            }
+            for want, value in saved.fetch(list(targets), into=targets).items():
+                targets[want].copy_(value)
+
+    def capture(self) -> State:
+        """This worker's shards, under the names that the other modes save them by."""
+        state: State = {}
+        first_names: dict[ShardedWeight, str] = {}
+        for name, weight in self._entries.items():
+            if first_names.setdefault(weight, name) != name:
+                if self._group.rank == 0:
+                    state["model", name] = Alias(("model", first_names[weight]))
+            elif shard := weight.own_shard:
+                add_rows(state, ("model", name), weight.own, shard.first_row, len(weight.layout))
+        return state
+
+
+def _sole_owners(
+    units: Iterable[Iterable[str]],
+    parameters: Mapping[str, nn.Parameter],
+    unsliced: Collection[int],
+    ranks: int,
+) -> dict[str, int]:
+    """The owners of the parameters that can't be cut into rows. Each unit is spread as evenly as it can be."""
+    ownables = [
+        Ownable(name, tuple(each.shape), pool=2 * number + each.requires_grad)
+        for number, names in enumerate(units)
+        for name in names
+        if id(each := parameters[name]) in unsliced or not each.is_contiguous() or not 1 < ranks <= len(each)
+    ]
+    return {shard.name: shard.owner for shard in assign_owners(ownables, ranks)}
