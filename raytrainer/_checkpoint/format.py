@@ -4,18 +4,17 @@ import json
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Self
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import xxhash
 
-from raytrainer._checkpoint.parts import Extent, Header, Parts
+from raytrainer._checkpoint.header import Extent, Header
+from raytrainer._checkpoint.part_files import PartFiles, check_checksum, checksum
+from raytrainer._checkpoint.parts import Parts
 from raytrainer._core.errors import CheckpointError, DamagedError, parsing
 from raytrainer._core.storage import Location
 from raytrainer._core.tensorfile import header_of
@@ -24,7 +23,6 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 _HISTORY = "history.parquet"
 _DRIVER = "driver.safetensors"
-_PARALLEL_READS = 8
 # The fields that readers rely on. Each has a type, a pattern, a list of one schema, or a dict of schemas.
 _MANIFEST_SCHEMA = {
     "step": int,
@@ -48,10 +46,6 @@ _MANIFEST_SCHEMA = {
 
 PartRecord = dict[str, Any]
 """What the manifest records of one file."""
-
-
-def checksum(content: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(content)
 
 
 def write_part(folder: Location, rank: int, pieces: Callable[[], Iterable[memoryview]]) -> PartRecord:
@@ -120,7 +114,7 @@ class Checkpoint:
             body = json.loads(content)
             stated, version = body.pop("checksum"), int(body["version"])
             # Every version keeps this checksum, so a flipped digit never passes for a newer format.
-            _verify(_checksum_of_json(body), stated, folder / MANIFEST)
+            check_checksum(_checksum_of_json(body), stated, folder / MANIFEST)
         if version > FORMAT_VERSION:
             raise CheckpointError(
                 f"{folder} has format version {version}, and this raytrainer reads up to {FORMAT_VERSION}. "
@@ -147,63 +141,25 @@ class Checkpoint:
             if (size := (self.folder / part["name"]).size()) != part["bytes"]:
                 problem = "is missing" if size is None else f"has {size} bytes, not {part['bytes']}"
                 raise DamagedError(f"{self.folder / part['name']} {problem}")
-        headers = self._read_extents(
-            [Extent(index, 0, part["header_bytes"]) for index, part in enumerate(parts)]
-        )
-        return Parts([header.tobytes() for header in headers], self._read_extents)
+        files = PartFiles(self.folder, parts)
+        headers = files.read([Extent(index, 0, part["header_bytes"]) for index, part in enumerate(parts)])
+        return Parts([header.tobytes() for header in headers], files.read)
 
     def verify(self) -> int:
-        """Check every byte, with one tensor in memory at a time. Returns the parts' size."""
-        self.state()
+        """Check every byte, with one batch of tensors in memory at a time. Returns the parts' size."""
+        saved = self.state()
         for name in self.manifest["files"]:
             self._small_file(name)
         for index, part in enumerate(self.manifest["parts"]):
             with parsing(self.folder / MANIFEST):
                 edges = [*sorted(map(int, part["tensor_checksums"])), part["bytes"]]
-            for start, stop in pairwise(edges):
-                self._read_extents([Extent(index, start, stop)])
+            deque(saved.read([Extent(index, start, stop) for start, stop in pairwise(edges)]), maxlen=0)
         return sum(part["bytes"] for part in self.manifest["parts"])
 
     def _small_file(self, name: str) -> bytes:
         content = (self.folder / name).read()
-        _verify(checksum(content), self.manifest["files"][name], self.folder / name)
+        check_checksum(checksum(content), self.manifest["files"][name], self.folder / name)
         return content
-
-    def _read_extents(self, extents: Sequence[Extent]) -> list[np.ndarray]:
-        length = max(1, -(-len(extents) // _PARALLEL_READS))
-        shares = [extents[start : start + length] for start in range(0, len(extents), length)]
-        with ThreadPoolExecutor(_PARALLEL_READS) as pool:
-            read = pool.map(
-                lambda share: self.folder.retrying("read", lambda: self._read_share(share)), shares
-            )
-            return [content for share in read for content in share]
-
-    def _read_share(self, extents: Sequence[Extent]) -> list[np.ndarray]:
-        """Each thread opens its own files, since not every filesystem's can be shared."""
-        parts = self.manifest["parts"]
-
-        def read(extent: Extent) -> np.ndarray:
-            part = parts[extent.part]
-            if not 0 <= extent.start <= extent.stop <= part["bytes"]:
-                raise DamagedError(f"{self.folder / part['name']} lacks bytes that are said to be in it")
-            content = np.frombuffer(
-                files[extent.part].read_at(extent.stop - extent.start, extent.start), np.uint8
-            )
-            if extent.stop > extent.start:
-                stated = (
-                    part["tensor_checksums"].get(str(extent.start))
-                    if extent.start
-                    else part["header_checksum"]
-                )
-                _verify(checksum(content), stated, self.folder / part["name"])
-            return content.copy()
-
-        with ExitStack() as stack:
-            files = {
-                index: stack.enter_context((self.folder / parts[index]["name"]).open())
-                for index in {extent.part for extent in extents}
-            }
-            return list(map(read, extents))
 
 
 def _matches(value: Any, schema: Any) -> bool:
@@ -216,11 +172,6 @@ def _matches(value: Any, schema: Any) -> bool:
     if isinstance(schema, re.Pattern):
         return isinstance(value, str) and bool(schema.fullmatch(value))
     return isinstance(value, schema) and not isinstance(value, bool)
-
-
-def _verify(found: str, stated: str, file: Location) -> None:
-    if found != stated:
-        raise DamagedError(f"{file} fails its checksum")
 
 
 def _checksum_of_json(body: dict[str, Any]) -> str:

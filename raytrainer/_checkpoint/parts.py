@@ -3,49 +3,22 @@
 The same bytes serve as a checkpoint file and as a snapshot in memory.
 """
 
-import json
-import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 import torch
 
+from raytrainer._checkpoint.chunks import Assembly, Chunk, joined
+from raytrainer._checkpoint.header import Extent, Header, TensorExtents, metadata_of
 from raytrainer._core import codec
 from raytrainer._core.errors import DamagedError, parsing
 from raytrainer._core.state import Alias, Key, Rows, State, Want
-from raytrainer._core.tensorfile import LENGTH_BYTES, TensorFile, header_of
+from raytrainer._core.tensorfile import TensorFile, header_of
 
-_ENTRIES = "raytrainer.entries"
-
-
-@dataclass(frozen=True)
-class Extent:
-    """Where one tensor's bytes lie."""
-
-    part: int
-    start: int
-    stop: int
-
-    @property
-    def size(self) -> int:
-        return self.stop - self.start
-
-
-@dataclass(frozen=True)
-class TensorExtents:
-    """A tensor whose bytes are those of its extents, one after the other."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    extents: list[Extent]
-
-
-ReadExtents = Callable[[Sequence[Extent]], list[np.ndarray]]
-"""Returns writable bytes that the caller may keep."""
+ReadExtents = Callable[[Sequence[Extent]], Iterable[np.ndarray]]
+"""Gives each extent's bytes in turn. They are writable, and the caller may keep them."""
 
 
 def serialize(state: State) -> memoryview:
@@ -76,45 +49,15 @@ def lay_out(state: State) -> TensorFile:
             if isinstance(value, torch.Tensor) and not value.is_sparse:
                 entry["shape"] = list(value.shape)
         entries.append(entry)
-    dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in tensors.items()}
-    return TensorFile(tensors, {_ENTRIES: json.dumps({"entries": entries, "dtypes": dtypes})})
-
-
-class Header:
-    """A safetensors header: a length, then JSON that gives each tensor's shape and bytes."""
-
-    def __init__(self, part: int, raw: bytes) -> None:
-        self.tensors = json.loads(raw[LENGTH_BYTES:])
-        index = json.loads(self.tensors.pop("__metadata__")[_ENTRIES])
-        self.entries: list[dict[str, Any]] = index["entries"]
-        self.dtypes: dict[str, str] = index["dtypes"]
-        self.extents = {
-            name: Extent(part, *(len(raw) + operator.index(offset) for offset in tensor["data_offsets"]))
-            for name, tensor in self.tensors.items()
-        }
-
-    def tensor(self, name: str, content: np.ndarray) -> torch.Tensor:
-        dtype, shape = vars(torch)[self.dtypes[name]], self.tensors[name]["shape"]
-        return (
-            torch.from_numpy(content).view(dtype).view(shape)
-            if len(content)
-            else torch.empty(shape, dtype=dtype)
-        )
-
-
-@dataclass(frozen=True)
-class _Chunk:
-    header: Header
-    node: Any
-    rows: range | None
+    return TensorFile(tensors, metadata_of(entries, {name: tensor.dtype for name, tensor in tensors.items()}))
 
 
 class Parts:
     """A `SavedState` over all workers' parts. It reads only the tensors that it is asked for."""
 
     def __init__(self, headers: Sequence[bytes], read: ReadExtents) -> None:
-        self._read = read
-        self._chunks: dict[Key, list[_Chunk]] = defaultdict(list)
+        self.read = read
+        self._chunks: dict[Key, list[Chunk]] = defaultdict(list)
         self._shapes: dict[Key, tuple[int, ...]] = {}
         self._aliases: dict[Key, Key] = {}
         self._under: dict[Key, dict[Key, None]] = defaultdict(dict)
@@ -128,7 +71,7 @@ class Parts:
     def of(cls, content: bytes) -> Self:
         """One part that is in memory."""
         view = memoryview(content)
-        return cls([header_of(content)], lambda extents: [np.array(view[e.start : e.stop]) for e in extents])
+        return cls([header_of(content)], lambda extents: (np.array(view[e.start : e.stop]) for e in extents))
 
     def under(self, *prefix: str) -> list[Key]:
         return list(self._under.get(prefix, ()))
@@ -156,27 +99,41 @@ class Parts:
         dtype = vars(torch)[chunks[0].header.dtypes[chunks[0].node["tensor"]]]
         return TensorExtents(dtype, shape if rows is None else (len(rows), *shape[1:]), extents)
 
-    def fetch(self, wanted: Sequence[Want], into: Mapping[Want, torch.Tensor] = {}) -> dict[Want, Any]:
-        """It leaves `into` alone, since a file may be damaged, or be from a version whose modules convert it."""
+    def dense(self, key: Key) -> TensorExtents | None:
+        """Describe a whole value from checked headers, or return None if it is no dense tensor."""
         with parsing("the index of a part"):
-            chunks = {want: self._overlapping(*want) for want in wanted}
-            extents = {
-                chunk.header.extents[name]: None
-                for each in chunks.values()
-                for chunk in each
-                for name in _tensor_names(chunk.node)
-            }
-        contents = dict(zip(extents, self._read(list(extents)), strict=True))
+            chunks = self._overlapping(key, None)
+            return chunks[0].dense() if len(chunks) == 1 else joined(chunks)
 
-        def decode(chunk: _Chunk) -> Any:
-            header = chunk.header
-            with parsing("a value in a part"):
-                return codec.decode(
-                    chunk.node, lambda name: header.tensor(name, contents[header.extents[name]])
-                )
+    def only_chunk(self, key: Key) -> Chunk:
+        """The chunk of a value that is no dense tensor. Such a value is never divided."""
+        if len(chunks := self._overlapping(key, None)) != 1:
+            raise DamagedError(f"{key} is not stored exactly once")
+        return chunks[0]
 
-        values = {want: list(map(decode, each)) for want, each in chunks.items()}
-        return {want: _assemble(chunks[want], each, want[1]) for want, each in values.items()}
+    def fetch(self, wanted: Sequence[Want], into: Mapping[Want, torch.Tensor] = {}) -> dict[Want, Any]:
+        """Read the values. Beside them it holds one chunk, and what `read` has read ahead.
+
+        It leaves `into` alone, since a file may be damaged, or be from a version whose modules convert it.
+        """
+        assemblies: dict[Want, Assembly] = {}
+        needed_by: dict[Chunk, list[Assembly]] = defaultdict(list)
+        with parsing("the index of a part"):
+            stored = {(key, rows): (self._aliases.get(key, key), rows) for key, rows in wanted}
+            for want, source in stored.items():
+                if source not in assemblies:
+                    assemblies[source] = Assembly(chunks := self._overlapping(*want), want[1])
+                    for chunk in chunks:
+                        needed_by[chunk].append(assemblies[source])
+            extents = [chunk.header.extents[name] for chunk in needed_by for name in chunk.tensor_names()]
+        # A snapshot's read is a collective, so there is exactly one call, even if nothing is wanted.
+        contents = iter(self.read(extents))
+        for chunk, users in needed_by.items():
+            value = chunk.decode(contents)
+            for assembly in users:
+                assembly.add(chunk, value)
+            del value  # Otherwise it would stay alive while the next chunk is read.
+        return {want: assemblies[source].value for want, source in stored.items()}
 
     def _index(self, header: Header, entry: dict[str, Any]) -> None:
         key = tuple(entry["key"])
@@ -186,12 +143,12 @@ class Parts:
         if "alias" in entry:
             self._aliases[key] = tuple(entry["alias"])
         if "value" in entry:
-            self._chunks[key].append(_Chunk(header, entry["value"], None))
+            self._chunks[key].append(Chunk(header, entry["value"], None))
         for chunk in entry.get("chunks", ()):
             rows = range(chunk["offset"], chunk["offset"] + chunk["rows"])
-            self._chunks[key].append(_Chunk(header, chunk["value"], rows))
+            self._chunks[key].append(Chunk(header, chunk["value"], rows))
 
-    def _overlapping(self, key: Key, rows: range | None) -> list[_Chunk]:
+    def _overlapping(self, key: Key, rows: range | None) -> list[Chunk]:
         chunks = sorted(
             self._chunks[self._aliases.get(key, key)], key=lambda c: c.rows.start if c.rows else 0
         )
@@ -200,34 +157,3 @@ class Parts:
             for c in chunks
             if not (rows and c.rows) or (c.rows.start < rows.stop and rows.start < c.rows.stop)
         ]
-
-
-def _assemble(chunks: list[_Chunk], values: list[Any], rows: range | None) -> Any:
-    if len(chunks) == 1 and chunks[0].rows == rows:
-        return values[0]
-    if not _join_up(chunks, values):
-        raise DamagedError("the chunks of a tensor don't join up")
-    if rows is None:
-        return torch.cat(values)
-    starts = [chunk.rows.start if chunk.rows else 0 for chunk in chunks]
-    return torch.cat(
-        [v[max(0, rows.start - at) : rows.stop - at] for v, at in zip(values, starts, strict=True)]
-    )
-
-
-def _join_up(chunks: list[_Chunk], values: list[Any]) -> bool:
-    """This is checked beforehand, since an error from `torch.cat` may also mean that memory ran out."""
-    if not all(isinstance(value, torch.Tensor) and value.ndim and not value.is_sparse for value in values):
-        return False
-    runs = [chunk.rows or range(len(value)) for chunk, value in zip(chunks, values, strict=True)]
-    return (
-        len({(value.shape[1:], value.dtype) for value in values}) == 1
-        and all(len(value) == run.stop - run.start for value, run in zip(values, runs, strict=True))
-        and all(left.stop == right.start for left, right in pairwise(runs))
-    )
-
-
-def _tensor_names(node: Any) -> list[str]:
-    if isinstance(node, dict):
-        return [node["tensor"]] if "tensor" in node else _tensor_names(list(node.values()))
-    return [name for item in node for name in _tensor_names(item)] if isinstance(node, list) else []

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 import xxhash
 
-from raytrainer._checkpoint.parts import Extent, Parts, TensorExtents
+from raytrainer._checkpoint.header import Extent, TensorExtents
+from raytrainer._checkpoint.parts import Parts
 from raytrainer._comm.group import Group
 from raytrainer._core.state import Key, Want
 from raytrainer._core.tensorfile import bytes_of, fresh_memory, header_of

@@ -337,8 +337,8 @@ def test_a_store_whose_every_other_listing_or_read_fails_loses_nothing(fit, monk
 def test_workers_read_little_more_than_their_share_of_what_one_worker_saved(fit):
     def moments_read(worker):
         sizes, saved = [], Checkpoint.open(storage.Location.parse(begun.checkpoint)).state()
-        read = saved._read
-        saved._read = lambda extents: (sizes.extend(e.stop - e.start for e in extents), read(extents))[1]
+        read = saved.read
+        saved.read = lambda extents: (sizes.extend(e.stop - e.start for e in extents), read(extents))[1]
         optimizer_state._read_owned_state(
             worker.engine.strategy._owned, worker.engine.optimizers["default"], saved
         )
