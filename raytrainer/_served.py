@@ -16,8 +16,9 @@ from typing import Any
 
 import pyarrow as pa
 import torch
+import xxhash
 
-from raytrainer._checkpoint.format import checksum
+from raytrainer._checkpoint.part_files import checksum
 from raytrainer._checkpoint.trained import TrainedModel
 from raytrainer._core.device import borrowed_process, choose_device
 from raytrainer._core.errors import CheckpointError, DataError
@@ -35,8 +36,13 @@ def write_data(folder: Path, pickled_task: bytes, trained: TrainedModel, columns
     if columns is not None:
         (folder / _COLUMNS).write_bytes(columns.serialize())
     (folder / _TASK).write_bytes(pickled_task)
-    (folder / _WEIGHTS).write_bytes(trained.weights)
-    settings = {"version": _VERSION, "checksum": checksum(trained.weights), "plan": trained.settings}
+    digest = xxhash.xxh3_64()
+    with (folder / _WEIGHTS).open("wb") as file:
+        for piece in trained.pieces():
+            digest.update(piece)
+            file.write(piece)
+            del piece  # Otherwise it would stay alive while the next one is read.
+    settings = {"version": _VERSION, "checksum": digest.hexdigest(), "plan": trained.settings}
     (folder / _SETTINGS).write_text(json.dumps(settings))
 
 

@@ -1,37 +1,56 @@
-"""What inference needs of a checkpoint, in one piece that travels: workers then need no storage."""
+"""What inference needs of a checkpoint: its weights, or the way to them, and the settings of its forward pass."""
 
-from dataclasses import dataclass, field
+import io
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from raytrainer._checkpoint.format import Checkpoint
-from raytrainer._checkpoint.parts import Parts, serialize
-from raytrainer._core.errors import ConfigError
+from raytrainer._checkpoint.extract import as_part
+from raytrainer._checkpoint.format import MANIFEST, Checkpoint
+from raytrainer._checkpoint.parts import Parts
+from raytrainer._core.errors import CheckpointError, ConfigError, UnsharedStorageError
 from raytrainer._core.settings import Plan
-from raytrainer._core.state import MODULE_VERSIONS, RESIZED_BUFFERS, fetch_present, fetch_whole
+from raytrainer._core.state import MODULE_VERSIONS, RESIZED_BUFFERS
 
 _SETTINGS = ("micro_batch_size", "precision", "seed", "bitwise", "dtype")
 
 
 @dataclass(frozen=True)
 class TrainedModel:
-    weights: bytes = field(repr=False)
-    """A part that holds the model alone."""
+    weights: bytes | Checkpoint = field(repr=False)
+    """A part that holds the model alone, or a checkpoint that each user of the model reads for itself."""
     settings: dict[str, Any]
     """Those of the plan that shape a forward pass."""
     data: dict[str, Any] = field(default_factory=dict)
     """The fingerprint of the training data."""
 
     @classmethod
+    def in_storage(cls, checkpoint: Checkpoint) -> Self:
+        """Refer to a checkpoint without reading its weights. It must stay in place while the model is used."""
+        checkpoint.state()  # This verifies sizes and headers.
+        fingerprint = checkpoint.manifest["facts"]
+        settings = {name: fingerprint[f"plan.{name}"] for name in _SETTINGS}
+        return cls(checkpoint, settings, fingerprint["data.train"])
+
+    @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
-        saved, fingerprint = checkpoint.state(), checkpoint.manifest["facts"]
-        notes = fetch_present(saved, [MODULE_VERSIONS, RESIZED_BUFFERS])
-        weights = bytes(serialize(notes | fetch_whole(saved, saved.under("model"))))
-        return cls(
-            weights, {name: fingerprint[f"plan.{name}"] for name in _SETTINGS}, fingerprint["data.train"]
-        )
+        """Read the weights into memory, so that whoever is sent the model needs no storage."""
+        stored, content = cls.in_storage(checkpoint), io.BytesIO()
+        content.writelines(stored.pieces())
+        return replace(stored, weights=content.getvalue())
 
     def state(self) -> Parts:
-        return Parts.of(self.weights)
+        if not isinstance(self.weights, Checkpoint):
+            return Parts.of(self.weights)
+        _check_reachable(self.weights)
+        return self.weights.state()
+
+    def pieces(self) -> Iterator[memoryview]:
+        """The bytes of a part that holds the model alone, read a bounded batch at a time."""
+        saved = self.weights.state() if isinstance(self.weights, Checkpoint) else Parts.of(self.weights)
+        notes = [key for key in (MODULE_VERSIONS, RESIZED_BUFFERS) if key in saved.under("trainer")]
+        return as_part(saved, [*notes, *saved.under("model")])
 
     def plan(self, micro_batch_size: int | None = None, precision: Any = None) -> Plan:
         """One pass over the data. What is unset stays as it was in training."""
@@ -52,3 +71,20 @@ class TrainedModel:
             raise ConfigError(
                 f"micro_batch_size is {rows!r}. It must be a whole number of 1 or more."
             ) from None
+
+
+def _check_reachable(checkpoint: Checkpoint) -> None:
+    """The driver has opened this checkpoint, so a worker that can't find it should not call it damaged."""
+    cause = ""
+    try:
+        if (checkpoint.folder / MANIFEST).exists():
+            return
+    except CheckpointError as error:
+        cause = f"\n{error}"
+    raise UnsharedStorageError(
+        f"The node {socket.gethostname()} can't reach the checkpoint {checkpoint.folder}. With "
+        "Cluster(optimize='fully_sharded') every worker reads it, so pass one in a folder that is mounted on every "
+        "node, or at a URI such as s3://bucket/runs that every node has credentials for, and keep it there until "
+        "the call ends. A runs:/ URI is downloaded to the driver's machine only, so pass that checkpoint's path "
+        f"under Run.storage instead.{cause}"
+    )

@@ -1,18 +1,18 @@
 """The commands `raytrainer verify` and `raytrainer export`."""
 
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from raytrainer._api.adapters import opened
+from raytrainer._checkpoint.extract import as_safetensors
 from raytrainer._checkpoint.format import MANIFEST
 from raytrainer._cli.runs import StoredRun, find_run, megabytes, no_such_run, say
 from raytrainer._core.errors import CheckpointError, ConfigError
-from raytrainer._core.state import fetch_whole
 from raytrainer._core.storage import Location
-from raytrainer._core.tensorfile import pack
 from raytrainer._tracking.console.progress_line import counted
 
 
@@ -44,9 +44,12 @@ def export(target: str, file: Path, *, storage: str | None, only: str | None, fo
     with opened(run.chosen_checkpoint() if run else target) as checkpoint:
         saved = checkpoint.state()
         keys = _keys_under(only, {str(key[-1]): key for key in saved.under("model")})
-        values = fetch_whole(saved, list(keys.values()))
-    weights = {name: values[key] for name, key in keys.items() if _fits_safetensors(values[key])}
-    _write_atomically(file, pack(weights, {"format": "pt"}))
+        weights = {
+            name: tensor
+            for name, key in keys.items()
+            if (tensor := saved.dense(key)) and tensor.dtype != torch.complex128
+        }
+        _write_atomically(file, as_safetensors(saved, weights, {"format": "pt"}))
     say(
         f"Wrote {counted(len(weights), 'tensor')} of step {checkpoint.manifest['step']:,} to {file} "
         f"({megabytes(file.stat().st_size)})."
@@ -83,17 +86,14 @@ def _keys_under(only: str | None, keys: dict[str, Any]) -> dict[str, Any]:
     return chosen
 
 
-def _fits_safetensors(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not value.is_sparse and value.dtype != torch.complex128
-
-
-def _write_atomically(file: Path, content: memoryview) -> None:
+def _write_atomically(file: Path, pieces: Iterable[memoryview]) -> None:
     """Write through a temporary file, so that a failure leaves any old file as it was."""
     partial = file.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
-            partial.write_bytes(content)
+            with partial.open("wb") as stream:
+                stream.writelines(pieces)
             partial.replace(file)
         finally:
             partial.unlink(missing_ok=True)

@@ -9,7 +9,7 @@ import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors.torch
@@ -18,6 +18,7 @@ import torch
 from raytrainer._core.errors import TaskError, parsing
 from raytrainer._core.tensorfile import LENGTH_BYTES, can_pack, header_of, pack
 
+T = TypeVar("T")
 _SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
@@ -64,11 +65,7 @@ def encode(value: Any, tensors: dict[str, torch.Tensor], where: str, depth: int 
                 "Keep state in ordinary tensors, or in sparse ones from to_sparse()."
             )
         case torch.Tensor():
-            where = where.encode(errors="replace").decode()  # safetensors refuses a lone surrogate.
-            while where in tensors:
-                where += "'"
-            tensors[where] = value.detach()
-            return {"tensor": where}
+            return add_tensor(value.detach(), tensors, where)
         case list():
             return each(value)
         case deque():
@@ -91,6 +88,15 @@ def encode(value: Any, tensors: dict[str, torch.Tensor], where: str, depth: int 
         f"Can't save {where}: it is a {type(value).__qualname__}, and checkpoints hold no pickled objects. "
         "Keep state in tensors, numbers, text, lists and dicts."
     )
+
+
+def add_tensor(tensor: T, tensors: dict[str, T], where: str) -> dict[str, str]:
+    """Add `tensor` under a free name, and return the JSON that refers to it."""
+    where = where.encode(errors="replace").decode()  # safetensors refuses a lone surrogate.
+    while where in tensors:
+        where += "'"
+    tensors[where] = tensor
+    return {"tensor": where}
 
 
 def decode(node: Any, read_tensor: Callable[[str], torch.Tensor]) -> Any:

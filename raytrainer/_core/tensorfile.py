@@ -31,24 +31,26 @@ class TensorFile:
             header[name] = {"dtype": _name_of(tensor.dtype), "shape": tensor.shape, "data_offsets": offsets}
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % LENGTH_BYTES)
-        self._header = len(text).to_bytes(LENGTH_BYTES, "little") + text
+        self.header = len(text).to_bytes(LENGTH_BYTES, "little") + text
+        self.names = names
+        """The tensors' names, in the order in which their bytes follow the header."""
         self._tensors = [tensors[name] for name in names if tensors[name].numel()]
-        self.size = len(self._header) + end
+        self.size = len(self.header) + end
 
     def copy(self, allocate: Allocate = fresh_memory) -> memoryview:
         content = allocate(self.size)
-        content[: len(self._header)] = self._header
-        _copy_into(content[len(self._header) :], self._tensors)
+        content[: len(self.header)] = self.header
+        _copy_into(content[len(self.header) :], self._tensors)
         return content
 
     def pieces(self) -> Iterator[memoryview]:
         """The file's bytes, with no copy of the whole: the header, then large tensors alone and small ones joined."""
-        yield memoryview(self._header)
+        yield memoryview(self.header)
         for run in self._runs():
             yield bytes_of(run[0]) if len(run) == 1 else _copy_into(fresh_memory(_size_of(run)), run)
 
     def piece_sizes(self) -> list[int]:
-        return [len(self._header), *map(_size_of, self._runs())]
+        return [len(self.header), *map(_size_of, self._runs())]
 
     def _runs(self) -> list[list[torch.Tensor]]:
         runs: list[list[torch.Tensor]] = []

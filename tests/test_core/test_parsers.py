@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
 import raytrainer as rt
+from raytrainer._checkpoint.extract import as_part
 from raytrainer._checkpoint.format import Checkpoint, _checksum_of_json
 from raytrainer._checkpoint.parts import Parts, serialize
 from raytrainer._core import codec
@@ -180,7 +181,7 @@ def test_any_rows_come_back_from_any_chunks(sizes, data):
     assert parts.fetch([want])[want].equal(whole[want[1].start : want[1].stop])
 
 
-@settings(seeded, max_examples=400)
+@settings(seeded, max_examples=800)
 @given(st.data())
 def test_a_garbled_tensor_header_gives_no_error_but_ours(data):
     def garble(header):
@@ -195,7 +196,10 @@ def test_a_garbled_tensor_header_gives_no_error_but_ours(data):
         parts = Parts.of(
             with_header(content, garble) if data.draw(st.integers(0, 4)) else damaged(data, content)
         )
-        fetch_whole(parts, parts.under("m"))
+        if data.draw(st.booleans()):
+            fetch_whole(parts, parts.under("m"))
+        else:
+            list(as_part(parts, parts.under("m")))
     with pytest.raises(rt.CheckpointError):
         Parts.of(content[: data.draw(st.integers(0, len(header_of(content).rstrip()) - 1))])
 

@@ -123,7 +123,7 @@ class MlflowRun:
         checkpoint = Checkpoint.open(folder)
         with tempfile.TemporaryDirectory() as scratch:
             data, packed = Path(scratch, "task"), os.path.join(scratch, _MODEL)
-            _served.write_data(data, task.pickled, TrainedModel.read(checkpoint), columns.inputs)
+            _served.write_data(data, task.pickled, TrainedModel.in_storage(checkpoint), columns.inputs)
             model = model or client.create_logged_model(
                 self._experiment_id, _MODEL, self.id, tags={_CHECKPOINT_TAG: folder.name}
             )
