@@ -64,11 +64,15 @@ def evaluate(
 ) -> dict[str, float]:
     """Score a checkpoint on `data`, as validation would. Unset arguments come from the checkpoint."""
     check_make_task(make_task, check_is_task)
-    cluster, trained = as_cluster(cluster), _read(checkpoint)
-    plan = trained.plan(micro_batch_size, precision)
-    source = read_like(resolve(data, "evaluation"), trained.data)
+    cluster = as_cluster(cluster)
     worker_group: WorkerGroup
     with ExitStack() as stack:
+        if cluster.optimize == "fully_sharded":  # The workers read their own shards, so it stays open.
+            trained = TrainedModel.in_storage(stack.enter_context(opened(checkpoint)))
+        else:
+            trained = _read(checkpoint)
+        plan = trained.plan(micro_batch_size, precision)
+        source = read_like(resolve(data, "evaluation"), trained.data)
         if cluster.workers == 0:
             stack.enter_context(borrowed_process(device := choose_device(cluster.device)))
             worker_group = LocalWorkerGroup(scorer := Scorer(make_task, plan, device, trained), str(device))
@@ -82,7 +86,8 @@ def evaluate(
             from raytrainer._ray.worker_spec import WorkerSpec, pickle_task
 
             pickled, launcher = pickle_task(make_task), RayLauncher(stack, plan, cluster)
-            spec = WorkerSpec(pickled, plan, launcher.place(read_once=[source]), trained=ray.put(trained))
+            placement = launcher.place(read_once=[source])
+            spec = WorkerSpec(pickled, plan, placement, optimize=cluster.optimize, trained=ray.put(trained))
             worker_group, feed = launcher.start(spec, partial(launcher.open_in_order, source, "evaluation"))
         return score(
             worker_group, with_training_types(feed, trained.data, "evaluation").head(), cluster.max_restarts

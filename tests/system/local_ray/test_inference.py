@@ -3,6 +3,7 @@
 import os
 import signal
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -15,6 +16,9 @@ import torch.nn.functional as F
 from sklearn.metrics import accuracy_score
 
 import raytrainer as rt
+from raytrainer._checkpoint.part_files import PartFiles
+from raytrainer._core.storage import Location
+from raytrainer._core.tensorfile import header_of
 from support.plain import tensors
 from support.pool import split_settings
 from support.tasks import Mlp, Noisy, table
@@ -72,6 +76,52 @@ def test_evaluate_outlives_a_killed_worker_and_one_that_has_no_rows(trained, tmp
     evaluate = partial(rt.evaluate, data=table(2), checkpoint=trained.checkpoint)
     assert evaluate(Dying, cluster=rt.Cluster(workers=2)) == evaluate(Sampling, cluster=HERE)
     assert (tmp_path / "died").exists()
+
+
+def fully_sharded(workers):
+    return rt.Cluster(workers=workers, device="cpu", optimize="fully_sharded")
+
+
+def test_fully_sharded_workers_read_the_weights_and_the_driver_reads_only_headers(trained, monkeypatch):
+    evaluate = partial(rt.evaluate, Sampling, table(101, seed=1))
+    expected, starts, read = evaluate(checkpoint=trained.checkpoint, cluster=HERE), set(), PartFiles.read
+
+    def noting(files, extents):
+        starts.update(extent.start for extent in extents)
+        return read(files, extents)
+
+    monkeypatch.setattr(PartFiles, "read", noting)
+    scores = evaluate(checkpoint=ray.train.Checkpoint(trained.checkpoint), cluster=fully_sharded(2))
+    assert scores == pytest.approx(expected, abs=1e-12)
+    assert starts == {0}
+    assert evaluate(checkpoint=trained.checkpoint, cluster=fully_sharded(0)) == expected
+
+
+def test_fully_sharded_workers_read_what_the_driver_has_downloaded(
+    tmp_path, new_mlflow_database, monkeypatch
+):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", new_mlflow_database(tmp_path / "mlflow.db"))
+    result = rt.fit(Noisy, table(), **split_settings(tmp_path / "runs", {"track": True}))
+    evaluate = partial(rt.evaluate, Sampling, table(20), checkpoint=f"runs:/{result.run_id}")
+    assert evaluate(cluster=fully_sharded(2)) == pytest.approx(evaluate(cluster=HERE), abs=1e-12)
+
+
+def test_only_fully_sharded_workers_need_to_reach_the_checkpoint(trained):
+    only_here = Location.parse("memory://only-in-the-driver/checkpoint")
+    for file in Path(trained.checkpoint).iterdir():
+        (only_here / file.name).write(file.read_bytes())
+    evaluate = partial(rt.evaluate, Sampling, table(20), checkpoint=str(only_here))
+    assert evaluate(cluster=rt.Cluster(workers=1)) == pytest.approx(evaluate(cluster=HERE))
+    with pytest.raises(rt.ConfigError, match=r"can't reach the checkpoint memory://.* mounted on every node"):
+        evaluate(cluster=fully_sharded(2))
+
+
+def test_fully_sharded_workers_report_damage_with_its_remedy(trained):
+    part = Path(trained.checkpoint, "part-00000.safetensors")
+    header = header_of(content := part.read_bytes())
+    part.write_bytes(header.ljust(len(content), b"!"))
+    with pytest.raises(rt.CheckpointError, match=r"fails its checksum\. Use another one"):
+        rt.evaluate(Sampling, table(20), checkpoint=trained.checkpoint, cluster=fully_sharded(2))
 
 
 def test_unset_arguments_come_from_the_checkpoint(tmp_path):
