@@ -31,7 +31,7 @@ _DEBIANS_FASHION = Path("/usr/share/datasets/fashion-mnist")
 FASHION = _DEBIANS_FASHION if _DEBIANS_FASHION.is_dir() else Path("~/.raytrainer/data/fashion-mnist")
 """Where Fashion-MNIST is, or is downloaded to."""
 
-_TURN_SECONDS, _WARM_UP_TURNS = 2.0, 2
+_WARM_UP_TURNS = 2
 # One turn's speed varies by over 10%, and on the transformer the contenders are closer than that.
 _TURNS_PER_REPEAT = defaultdict(lambda: 2, {"3M transformer": 10})
 
@@ -128,7 +128,9 @@ class Timing(NamedTuple):
     last_step: int
 
 
-def take_turns(scratch: Path, contenders: Mapping[str, Contender], repeats: int) -> dict[str, Timing]:
+def take_turns(
+    scratch: Path, contenders: Mapping[str, Contender], repeats: int, turn_seconds: float = 2.0
+) -> dict[str, Timing]:
     turns = max(_TURNS_PER_REPEAT[contender["work"]] for contender in contenders.values())
     with ExitStack() as stack:
         jobs = {}
@@ -142,7 +144,7 @@ def take_turns(scratch: Path, contenders: Mapping[str, Contender], repeats: int)
         for count in [_WARM_UP_TURNS] + [turns] * repeats:
             for _ in range(count):
                 for job in jobs.values():
-                    job.take_turn(_TURN_SECONDS)
+                    job.take_turn(turn_seconds)
             for name, job in jobs.items():
                 marks[name].append(job.edges[-1])
                 used.setdefault(name, job.cpu_seconds())

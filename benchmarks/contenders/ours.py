@@ -38,15 +38,17 @@ def main(
     epochs: int = 1000,
     elastic: bool = False,
     micro_batches: int = 0,
+    accumulate: int = 1,
     bitwise: bool = False,
     shuffle: bool = False,
     checkpoint_every: int | None = None,
     device: str = "cpu",
     **cluster: Any,
 ) -> None:
-    """With 0 workers it needs neither Ray nor MLflow."""
+    """With 0 workers it needs neither Ray nor MLflow. `micro_batches` divides a step, and `accumulate` enlarges it."""
     rows = workload.WORKS[work].rows_per_worker * max(1, workers)
     size = rows // (micro_batches or max(1, workers))
+    rows *= accumulate
     if elastic:
         import ray
 

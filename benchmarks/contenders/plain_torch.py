@@ -19,11 +19,11 @@ _STEPS_BETWEEN_GPU_SYNCS = 20
 
 def wrap(model: nn.Module, kind: str, tuned: bool) -> tuple[nn.Module, torch.optim.Optimizer]:
     settings: dict[str, Any] = {"lr": workload.LEARNING_RATE, "fused": tuned or None}
-    if kind == "fsdp":
+    if kind.startswith("fsdp"):
         from torch.distributed.fsdp import fully_shard
 
         for layer in [*(layer for layer in model.children() if list(layer.parameters())), model]:
-            fully_shard(layer, reshard_after_forward=not tuned)
+            fully_shard(layer, reshard_after_forward=kind == "fsdp, resharding" or not tuned)
     elif kind != "alone":
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=tuned)
     if kind.startswith("zero"):
@@ -32,6 +32,12 @@ def wrap(model: nn.Module, kind: str, tuned: bool) -> tuple[nn.Module, torch.opt
         settings["parameters_as_bucket_view"] = kind == "zero buckets"
         return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, **settings)
     return model, torch.optim.AdamW(model.parameters(), **settings)
+
+
+def backward(model: nn.Module, batch: dict[str, torch.Tensor], parts: int) -> torch.Tensor:
+    loss = workload.loss_of(model, batch) / parts
+    loss.backward()
+    return loss.detach()
 
 
 def train(
@@ -43,6 +49,7 @@ def train(
     workers: int,
     tuned: bool = True,
     keep_memory: bool = False,
+    accumulate: int = 1,
     device: str = "cpu",
 ) -> None:
     torch.set_num_threads(1)
@@ -56,13 +63,13 @@ def train(
     columns = {name: torch.from_numpy(values) for name, values in arrays.items()}
     if device == "cuda":
         columns = {name: values.pin_memory() for name, values in columns.items()}
-    rows = workload.WORKS[work].rows_per_worker
+    rows = workload.WORKS[work].rows_per_worker * accumulate
     starts = range(rank * rows, len(columns["y"]) // (workers * rows) * workers * rows, workers * rows)
     for step, start in enumerate(itertools.cycle(starts), 1):
         batch = {k: v[start : start + rows].to(device, non_blocking=True) for k, v in columns.items()}
         optimizer.zero_grad()
-        loss = workload.loss_of(model, batch)
-        loss.backward()
+        parts = zip(*(values.chunk(accumulate) for values in batch.values()), strict=True)
+        loss = sum(backward(model, dict(zip(batch, part, strict=True)), accumulate) for part in parts)
         optimizer.step()
         if device == "cpu" or step % _STEPS_BETWEEN_GPU_SYNCS == 0:
             workload.note_step(folder, step, loss.item())

@@ -45,6 +45,20 @@ def transformer(width: int = 256, depth: int = 4) -> nn.Module:
     return nn.Sequential(nn.Embedding(VOCABULARY, width), *layers, nn.Linear(width, VOCABULARY))
 
 
+class CausalLayer(nn.TransformerEncoderLayer):
+    def __init__(self, width: int) -> None:
+        super().__init__(width, width // 64, 4 * width, 0, "gelu", batch_first=True, norm_first=True)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1], x.device)
+        return super().forward(x, mask, is_causal=True)
+
+
+def decoder(width: int, depth: int) -> nn.Module:
+    layers = [CausalLayer(width) for _ in range(depth)]
+    return nn.Sequential(nn.Embedding(VOCABULARY, width), *layers, nn.Linear(width, VOCABULARY))
+
+
 class Gpt2(nn.Module):
     """GPT-2's blocks as transformers builds them, with this small vocabulary."""
 
@@ -96,6 +110,8 @@ WORKS = {
     "3M transformer": Work(transformer, 8, cipher),
     "3M transformer, compiled": Work(lambda: torch.compile(transformer()), 8, cipher),
     "100M transformer": Work(partial(transformer, 768, 14), 1, cipher),
+    "100M decoder": Work(partial(decoder, 768, 14), 1, cipher),
+    "tiny decoder": Work(partial(decoder, 64, 1), 1, cipher),
     "100M GPT-2": Work(Gpt2, 1, cipher),
     "100M GPT-2, compiled": Work(partial(Gpt2, compiled=True), 1, cipher),
     "2.4M in 12 tensors": Work(partial(mlp, 672), 32),

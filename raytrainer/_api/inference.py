@@ -75,7 +75,8 @@ def evaluate(
         source = read_like(resolve(data, "evaluation"), trained.data)
         if cluster.workers == 0:
             stack.enter_context(borrowed_process(device := choose_device(cluster.device)))
-            worker_group = LocalWorkerGroup(scorer := Scorer(make_task, plan, device, trained), str(device))
+            scorer = Scorer(make_task, plan, device, trained, optimize=cluster.optimize)
+            worker_group = LocalWorkerGroup(scorer, str(device))
             feed = _open_in_process(source, "evaluation", stack, plan, cluster)
             if isinstance(source, RayDataset):
                 stack.callback(scorer.close_loaders)

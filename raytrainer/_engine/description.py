@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from raytrainer._engine.names import parameters_of, plain_name, weights_of
+from raytrainer._engine.names import is_compiled, parameters_of, plain_name, weights_of
 from raytrainer._engine.optim.named import NamedOptimizer
 from raytrainer._engine.optim.schedulers import chained
 
@@ -28,7 +28,7 @@ def describe(task: nn.Module, optimizers: Mapping[str, NamedOptimizer]) -> dict[
                 f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{frozen}"
             )
     for name, module in task.named_modules():
-        if type(module).__module__.startswith("torch.nn.") and not any(module.children()):
+        if type(module).__module__.startswith("torch.nn.") and not _has_children(module):
             constants = {key: getattr(module, key, None) for key in getattr(module, "__constants__", ())}
             description[f"model.{plain_name(name)}"] = {
                 "class": type(module).__name__,
@@ -38,6 +38,11 @@ def describe(task: nn.Module, optimizers: Mapping[str, NamedOptimizer]) -> dict[
     for named in optimizers.values():
         description |= _describe_optimizer(named, names)
     return description
+
+
+def _has_children(module: nn.Module) -> bool:
+    """An empty container is false, and doesn't count. A compiled module raises when it is asked."""
+    return any(is_compiled(child) or child for child in module.children())
 
 
 def _describe_optimizer(named: NamedOptimizer, names: Mapping[int, str]) -> dict[str, Any]:

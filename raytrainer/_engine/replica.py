@@ -1,12 +1,13 @@
 """A task on its device, and all that it does without an optimizer: validating and predicting."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from raytrainer._comm.group import Group
 from raytrainer._core.device import is_gpu, reseed
@@ -16,15 +17,18 @@ from raytrainer._core.settings import Plan
 from raytrainer._engine import losses
 from raytrainer._engine.batches import map_tensors, move
 from raytrainer._engine.buffers import EvalBuffers, materialize_views
+from raytrainer._engine.introspection import is_dense, is_sole_user_of_storage
 from raytrainer._engine.losses import Output, Weights
 from raytrainer._engine.metrics.metric_set import MetricSet, check_metrics
 from raytrainer._engine.metrics.results import Scores
 from raytrainer._engine.stopwatch import Stopwatch
 from raytrainer._engine.strategies.fully_sharded.building import build_in_files
+from raytrainer._engine.strategies.fully_sharded.units import shardable_ids
 from raytrainer._engine.task import Task, check_is_task, overrides
 
 Columns = dict[str, np.ndarray]
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_ALIGNMENT = 64
 
 
 def build_task(
@@ -43,9 +47,19 @@ def build_task(
         check_is_task(type(task))
         task.place(device)
     materialize_views(task)
+    if plan.bitwise:
+        _align(task, except_for=shardable_ids(task) if in_files else ())
     if deterministic:  # Do it again, since a constructor may switch cudnn.benchmark on.
         require_deterministic_kernels(device)
     return task
+
+
+def _align(task: Task, except_for: Collection[int]) -> None:
+    """A CPU kernel's bits depend on its input's address, and a weight that is mapped from a file may lie anywhere."""
+    for parameter in task.parameters():
+        plain = type(parameter) is nn.Parameter and is_dense(parameter) and id(parameter) not in except_for
+        if plain and parameter.data_ptr() % _ALIGNMENT and is_sole_user_of_storage(parameter):
+            parameter.data = parameter.detach().clone()
 
 
 @torch.no_grad()

@@ -8,14 +8,16 @@ kernels or about the real NCCL. Importing this package changes torch for the who
 import os
 
 import torch
+import torch._dynamo  # It inspects functions that are replaced below.
 
 from raytrainer._core import device
-from simulated_gpu import hooks, kernels, memory, nccl, runtime
+from simulated_gpu import hooks, kernels, memory, moves, nccl, runtime
 
 torch.set_num_threads(1)  # the device's autograd thread keeps its first count, and sums depend on it
 runtime.install()
 kernels.install()
 hooks.install()
+moves.install()
 torch.UntypedStorage.clone = memory.clone_storage
 torch.distributed.ProcessGroupNCCL = nccl.ProcessGroupNCCL
 device.GPU_TYPE = runtime.TYPE

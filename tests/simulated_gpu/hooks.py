@@ -1,4 +1,4 @@
-"""Carries a gradient hook's exception past autograd, where a back end in Python would abort the process on it."""
+"""Carries a hook's exception past autograd, where a back end in Python would abort the process on it."""
 
 import torch
 
@@ -17,6 +17,17 @@ def install():
 
         return register(tensor, guarded)
 
+    def init_guarded(hooks, pack, unpack, init=torch.autograd.graph.saved_tensors_hooks.__init__):
+        def guarded(saved):
+            packed, shape, dtype, device = saved
+            try:
+                return unpack(packed)
+            except Exception as error:
+                _errors.append(error)
+                return torch.zeros(shape, dtype=dtype, device=device)
+
+        init(hooks, lambda tensor: (pack(tensor), tensor.shape, tensor.dtype, tensor.device), guarded)
+
     def backward_then_raise(*args, **kwargs):
         try:
             backward(*args, **kwargs)
@@ -25,6 +36,7 @@ def install():
         finally:
             _errors.clear()
 
+    torch.autograd.graph.saved_tensors_hooks.__init__ = init_guarded
     torch.Tensor.register_post_accumulate_grad_hook, torch.Tensor.backward = (
         register_guarded,
         backward_then_raise,

@@ -67,4 +67,4 @@ class Routed(Blocks):
 def muon_and_adamw(parameters):
     matrices = [each for each in parameters if each.ndim == 2]
     others = [each for each in parameters if each.ndim != 2]
-    return {"matrices": torch.optim.Muon(matrices, lr=0.01), "others": adamw(others)}
+    return {"matrices": torch.optim.Muon(matrices, lr=0.01, ns_steps=1), "others": adamw(others)}

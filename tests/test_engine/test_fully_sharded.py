@@ -236,19 +236,6 @@ def test_two_losses_update_their_own_optimizers(fit, sharded):
     assert_same_run(sharded(Adversaries, DATA), fit(Adversaries, DATA), Adversaries)
 
 
-def test_a_schedule_free_optimizer_validates_and_resumes_as_in_one_process(fit, sharded):
-    schedulefree = pytest.importorskip("schedulefree")
-
-    def optimizer(parameters):
-        made = schedulefree.AdamWScheduleFree(parameters, lr=0.01)
-        made.shard_by = "tensor"
-        return made
-
-    arguments = (task := partial(Blocks, optimizer)), DATA, table(8, seed=1)
-    interrupted(sharded, 4, *arguments, name="run")
-    assert_same_run(sharded(*arguments, name="run", workers=2), fit(*arguments), task, tolerance=1e-7)
-
-
 @pytest.mark.parametrize("how", ["blocks", "blocks in place", "whole"])
 def test_compiled_code_matches_a_plain_loop(sharded, how):
     class Compiled(Blocks):
@@ -277,7 +264,7 @@ def test_lora_on_gpt2_trains_and_generates_for_different_lengths_on_each_worker(
         def __init__(self):
             super().__init__()
             model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "gpt2")
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.train().activation_checkpointing_enable()
             self.model = peft.get_peft_model(
                 model, peft.LoraConfig(target_modules=["c_fc"], fan_in_fan_out=True)
             )
@@ -299,7 +286,7 @@ def test_lora_on_gpt2_trains_and_generates_for_different_lengths_on_each_worker(
     assert_same_run(result, fit(*arguments, **settings), Tuned, tolerance=0)
 
 
-def test_a_weight_that_shares_its_memory_stays_whole_with_a_warning(sharded, capsys):
+def test_a_weight_that_shares_its_memory_stays_whole_with_a_warning(sharded, caplog):
     class Aliased(Blocks):
         def __init__(self):
             super().__init__()
@@ -309,7 +296,7 @@ def test_a_weight_that_shares_its_memory_stays_whole_with_a_warning(sharded, cap
             return super().compute_loss(batch) + (batch["x"] @ self.rows).square().mean()
 
     result = sharded(Aliased, DATA)
-    assert "Every worker holds all of blocks.1.linear.weight" in "".join(capsys.readouterr())
+    assert "Every worker holds all of blocks.1.linear.weight" in caplog.text
     assert_matches_plain(result, Aliased, plain_loop(Aliased, DATA), tolerance=1e-7)
 
 

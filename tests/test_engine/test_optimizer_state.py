@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 import raytrainer as rt
+from support.blocks import Blocks
 from support.plain import assert_matches_plain, assert_same_run, interrupted, plain_loop, tensors, weights
 from support.pool import Fault
 from support.tasks import Mlp, table
@@ -315,3 +316,24 @@ def test_an_optimizer_that_fails_without_gradients_or_keeps_diagnostics_is_still
     assert_matches_plain(fit(task, table(), workers=4), task, plain_loop(task, table()))
     (message,) = caplog.messages
     assert "its attributes depend on which tensors" in message
+
+
+def test_a_schedule_free_optimizer_validates_and_resumes_fully_sharded(fit):
+    arguments = (task := partial(Blocks, ScheduleFree, depth=1)), table(26), table(8, seed=1)
+    sharded = partial(fit, optimize="fully_sharded", name="run")
+    interrupted(sharded, 4, *arguments, workers=3)
+    assert_same_run(sharded(*arguments, workers=2), fit(*arguments), task, tolerance=1e-7)
+
+
+@pytest.mark.parametrize("optimize", ["sharded", "fully_sharded"])
+def test_an_optimizer_may_assign_to_the_data_of_a_slice(fit, optimize):
+    class Assigns(Custom):
+        shard_by = "element"
+
+        def update(self, parameter, state, group):
+            parameter.data = parameter.data - group["lr"] * parameter.grad
+
+    task = partial(Blocks, Assigns, depth=1)
+    assert_matches_plain(
+        fit(task, table(24), workers=2, optimize=optimize), task, plain_loop(task, table(24))
+    )

@@ -107,7 +107,7 @@ class WorkerActor:
                 address=address,
             )
             if spec.trained is None
-            else Scorer(make_task, spec.plan, device, ray.get(spec.trained), address)
+            else Scorer(make_task, spec.plan, device, ray.get(spec.trained), address, optimize=spec.optimize)
         )
         with self._worker.as_task_error():
             self._worker.prepare()

@@ -22,11 +22,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from raytrainer._core.errors import ClusterError
 from raytrainer._core.tensorfile import bytes_of
 from raytrainer._engine.introspection import function_name, is_dense, is_sole_user_of_storage
-from raytrainer._engine.strategies.fully_sharded.units import (
-    MIN_SHARDED_ELEMENTS,
-    large_parameters,
-    reasons_to_stay_whole,
-)
+from raytrainer._engine.strategies.fully_sharded.units import MIN_SHARDED_ELEMENTS, shardable_ids
 from raytrainer._engine.task import Task, check_is_task
 
 _CONVERSIONS = frozenset({"to", "type", "cpu", "cuda", "half", "bfloat16", "float", "double"})
@@ -43,8 +39,7 @@ def build_in_files(make_task: Callable[[], Task], device: torch.device) -> Task:
         task = make_task()
     check_is_task(type(task))
     gc.collect()  # A loader's garbage may still share a parameter's memory.
-    whole, tensors = reasons_to_stay_whole(task), [*task.parameters(), *task.buffers()]
-    shardable = {id(each) for name, each in large_parameters(task).items() if name not in whole}
+    shardable, tensors = shardable_ids(task), [*task.parameters(), *task.buffers()]
     # Lazy modules need a forward pass on the device, before anything is sharded.
     with _DeferredPlacement(set() if any(map(nn.parameter.is_lazy, tensors)) else shardable):
         task.place(device)

@@ -49,6 +49,11 @@ def reasons_to_stay_whole(task: nn.Module) -> dict[str, str]:
     return reasons
 
 
+def shardable_ids(task: nn.Module) -> set[int]:
+    whole = reasons_to_stay_whole(task)
+    return {id(parameter) for name, parameter in large_parameters(task).items() if name not in whole}
+
+
 def find_units(task: Task, sharded: Mapping[str, nn.Parameter], *, divide_compiled: bool) -> list[Unit]:
     """The first unit is the root. It has the parameters that are in no other unit, or in several."""
     configured = _configured(task)

@@ -85,9 +85,12 @@ class OwnedOptimizers:
         return {name: p for name, p in self._parameters.items() if p.requires_grad and name in members}
 
     def update(self, optimizers: Sequence[NamedOptimizer], gradients: Mapping[Shard, torch.Tensor]) -> None:
+        slices = {}
         for shard, gradient in gradients.items():
             target = self.current_tensor(shard)
             target.grad = laid_out_like(target, gradient)
+            if shard.rows is not None:
+                slices[target] = target.detach()
         names = {shard.name for shard in gradients}
         for named in optimizers:
             if not names.isdisjoint(self._members[named.name]):
@@ -98,6 +101,9 @@ class OwnedOptimizers:
                     _step(named)
         for shard in gradients:
             self.tensors[shard].grad = None
+        for target, values in slices.items():
+            if target.data_ptr() != values.data_ptr():  # The optimizer has assigned to the slice's `.data`.
+                target.data = values.copy_(target.detach())
         for named in optimizers:
             named.advance_to(updates=named.updates + 1)
 
