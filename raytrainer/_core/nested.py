@@ -5,6 +5,7 @@ torch's pytree treats dataclasses and subclasses of dict as leaves, and batches 
 
 import copy
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -29,6 +30,8 @@ def map_leaves(function: Callable[[Any], Any], value: Any, *, plain: bool = Fals
         built_in = list if isinstance(value, list) else tuple
         make: Any = built_in if plain else getattr(value, "_make", type(value))
         return make([walk(item) for item in value])
+    if isinstance(value, deque):
+        return deque(map(walk, value), value.maxlen)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         twin = copy.copy(value)
         for field in dataclasses.fields(value):
