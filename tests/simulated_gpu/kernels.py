@@ -88,6 +88,7 @@ def _view(keys, name, *args, **kwargs):
 def _compute(name, *args, **kwargs):
     operator, base = _operator(name), name.partition(".")[0]
     gpu.drain()
+    gpu.before_kernel(args)
     args = _with_numbers_as_tensors(operator, base, args)
     written = _check_arguments(operator, base, args, kwargs)
     originals = {}
@@ -149,17 +150,25 @@ def _check_arguments(operator, base, args, kwargs):
 
 
 def _note_transfers(base, args):
-    if base == "_local_scalar_dense" or (base == "copy_" and args[0].is_cpu):
+    if base == "copy_" and args[0].is_cpu and any(args[2:]) and _is_pinned(args[0]):
+        gpu.bytes_to_host += args[0].nbytes
+        gpu.downloads_under_way += 1
+        record_stream(args[0])
+    elif base == "_local_scalar_dense" or (base == "copy_" and args[0].is_cpu):
         gpu.host_waits += 1
         gpu.bytes_to_host += args[0].nbytes
     elif base == "copy_" and isinstance(args[1], torch.Tensor) and args[1].is_cpu and not args[1].is_sparse:
-        asynchronous = any(args[2:]) and hasattr(args[1].untyped_storage(), "pinned")
+        asynchronous = any(args[2:]) and _is_pinned(args[1])
         gpu.host_waits += not asynchronous
         if asynchronous:
             record_stream(args[1])
         if asynchronous and (stream := Stream.current()) is not DEFAULT_STREAM:
             stream.uploads.append(storage := args[0].untyped_storage())
             storage.uploading = True
+
+
+def _is_pinned(tensor):
+    return not tensor.is_sparse and hasattr(tensor.untyped_storage(), "pinned")
 
 
 @contextmanager

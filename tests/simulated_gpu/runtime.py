@@ -29,6 +29,9 @@ class Gpu:
         self.in_use = {}
         """For each collective that nobody has waited for: the addresses that it reads, and those that it writes."""
         self.host_waits = self.bytes_to_host = self.largest_tensor = self.caches_emptied = 0
+        self.downloads_under_way = 0
+        """Copies into pinned memory since the host last synchronized a stream."""
+        self.before_kernel = lambda args: None
 
     def fail(self, code, text):
         def make_error():
@@ -88,6 +91,7 @@ class Stream:
 
     def synchronize(self):
         gpu.drain()
+        gpu.downloads_under_way = 0
 
 
 DEFAULT_STREAM = Stream()
