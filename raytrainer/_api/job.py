@@ -117,6 +117,7 @@ class Job:
             device,
             optimize=self.cluster.optimize,
             snapshots=self.cluster.snapshots,
+            offload_optimizer=self.cluster.offload_optimizer,
         )
         worker_group = LocalWorkerGroup(worker, str(device))
         on_ray = any(isinstance(source, RayDataset) for source in [self.train, *self.valid.values()])
@@ -142,6 +143,7 @@ class Job:
             self.cluster.optimize,
             self.cluster.snapshots,
             context.store.probe.folder,
+            offload_optimizer=self.cluster.offload_optimizer,
         )
         worker_group, feeds = launcher.start(spec, partial(self._open_feeds, launcher), make_worker_group)
         for reporter in context.reporters:

@@ -75,6 +75,8 @@ class Cluster:
     """Seconds to wait for the minimum number of workers."""
     snapshots: bool = True
     """Keep a recent copy of the state in memory, so that a lost worker costs few steps."""
+    offload_optimizer: bool = False
+    """Keep optimizer state in host memory, and bring it to the GPU piece by piece for each update."""
 
     def __post_init__(self) -> None:
         check = Checks(self)
@@ -88,7 +90,7 @@ class Cluster:
         check.choice("optimize", "main", "sharded", "fully_sharded")
         check.whole("max_restarts", least=0)
         check.positive("hang_timeout", "wait_timeout")
-        check.flag("snapshots")
+        check.flag("snapshots", "offload_optimizer")
         check.store("device", str(self.device))
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", self.device):
             check.refuse("device", "'auto', 'cpu', 'cuda' or 'mps'")

@@ -37,12 +37,15 @@ class Engine(Replica):
         optimize: str,
         total_steps: int | None,
         stopwatch: Stopwatch,
+        offload: bool = False,
     ) -> None:
         super().__init__(task, plan, device, group, stopwatch)
         self.optimizers = optimizers
         # This comes first, since a strategy changes the optimizers' groups.
         self.description = describe(task, optimizers)
-        self.strategy = choose_strategy(optimize, task, optimizers, group, bitwise=plan.bitwise)
+        self.strategy = choose_strategy(
+            optimize, task, optimizers, group, bitwise=plan.bitwise, offload=offload
+        )
         self.has_sharded_weights = bool(self.strategy.sharded_names)
         self.buffers = Buffers(task)
         self.loss_scaler = LossScaler(plan.precision == "fp16", plan.on_nonfinite == "skip")

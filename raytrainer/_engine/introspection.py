@@ -1,6 +1,6 @@
 """Finds where a module or another object keeps its state, and whether that has changed.
 
-The private attributes of `nn.Module` and `Tensor` that this needs are used nowhere else.
+The private attributes of `nn.Module`, `Tensor` and `Optimizer` that this needs are used nowhere else.
 """
 
 import inspect
@@ -69,6 +69,10 @@ def function_name(func: Any) -> str:
     """The name of what `__torch_function__` is given: "add", or "shape.__get__" for a property."""
     name = getattr(func, "__name__", "")
     return f"{func.__self__.__name__}.{name}" if name in ("__get__", "__set__") else name
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return any(vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post"))
 
 
 def is_dense(value: Any) -> bool:

@@ -45,6 +45,7 @@ class WorkerSpec:
     """For training: the place where a worker checks that it shares the driver's storage."""
     trained: Any = None
     """For inference: a Ray object reference to the `TrainedModel`."""
+    offload_optimizer: bool = False
     import_paths: list[str] = field(default_factory=import_paths)
     numerics: Numerics = field(default_factory=Numerics.current)
 

@@ -12,6 +12,7 @@ from raytrainer._core.device import reseed
 from raytrainer._core.settings import Plan
 from raytrainer._engine.baseline import TaskBaseline, WeightUseWatch
 from raytrainer._engine.optim.named import NamedOptimizer, read_optimizers
+from raytrainer._engine.optim.offload.construction import EarlyOffload
 from raytrainer._engine.replica import Columns, build_task, materialize_lazy_modules
 from raytrainer._engine.strategies.fully_sharded.building import MappedFiles
 from raytrainer._engine.task import Task, check_trainable
@@ -39,7 +40,7 @@ class TaskCache:
         return self._task
 
     def configure(
-        self, total_steps: int | None, sample: Callable[[], Columns]
+        self, total_steps: int | None, sample: Callable[[], Columns], *, offload: bool = False
     ) -> tuple[Task, dict[str, NamedOptimizer]]:
         """Return the task with new optimizers."""
         task = self.task()
@@ -48,7 +49,11 @@ class TaskCache:
             self._baseline = TaskBaseline(task)
         reseed(self._device, self._plan.seed, "configure")
         # Some optimizers, such as Adagrad, make all their state up front.
-        with MappedFiles() if self._in_files else nullcontext(), WeightUseWatch(task) as watch:
+        with (
+            MappedFiles() if self._in_files else nullcontext(),
+            EarlyOffload() if offload else nullcontext(),
+            WeightUseWatch(task) as watch,
+        ):
             returned = task.configure_optimizers(total_steps)
         optimizers = read_optimizers(returned)
         self._optimizers = [weakref.ref(named.optimizer) for named in optimizers.values()]

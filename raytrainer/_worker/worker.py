@@ -52,10 +52,13 @@ class Worker:
         *,
         optimize: str = "main",
         snapshots: bool = True,
+        offload_optimizer: bool = False,
         address: str = "",
     ) -> None:
         self._plan, self._device, self._optimize, self._address = plan, device, optimize, address
         self._is_fully_sharded = optimize == "fully_sharded"
+        # The memory of a CPU or of Apple's MPS is the host's already.
+        self._offload = offload_optimizer and is_gpu(device)
         self._tasks = TaskCache(make_task, plan, device, in_files=self._is_fully_sharded)
         self._rows = RowReader(lambda: self._group.check_open())
         self._copies = StateCopies(address)
@@ -257,11 +260,12 @@ class Worker:
         self._tasks.task()
         self._activity.report(_CONFIGURING)
         self._replica = Engine(
-            *self._tasks.configure(self._total_steps, self._sample),
+            *self._tasks.configure(self._total_steps, self._sample, offload=self._offload),
             self._plan,
             self._device,
             self._group,
             optimize=self._optimize,
+            offload=self._offload,
             total_steps=self._total_steps,
             stopwatch=self._stopwatch,
         )

@@ -20,6 +20,7 @@ MOST_SECONDS = 900
 FILES = {
     "test_one_gpu": "One GPU",
     "test_nccl": "NCCL between 2 and 3 processes",
+    "test_offload": "Optimizer state in host memory",
     "test_gpu_faults": "Dead peers, failing GPUs and wrong settings",
     "test_gpu_jobs": "The example jobs through a kill",
     "test_simulation": "Mistakes that the simulation catches",

@@ -64,6 +64,7 @@ class PoolWorkerGroup:
             "device": self.device,
             "optimize": context.cluster.optimize,
             "snapshots": context.cluster.snapshots,
+            "offload_optimizer": context.cluster.offload_optimizer,
             "numerics": Numerics.current(),
         }
         self._ready, self._group, self._leaving, self._generation = [], [], set(), 0

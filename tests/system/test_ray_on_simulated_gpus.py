@@ -81,6 +81,23 @@ def test_a_gpu_that_fails_for_good_costs_its_worker_and_not_the_run(fit, tmp_pat
     assert_same_run(result, fit(task, 2400), task, tolerance=1e-6)
 
 
+class Offloaded(Mlp):
+    def configure_optimizers(self, total_steps):
+        self.sgd = super().configure_optimizers(total_steps)
+        return self.sgd
+
+    def run_step(self, step):
+        super().run_step(step)
+        assert [each["momentum_buffer"].is_cpu for each in self.sgd.state.values()] == [True] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpus", [1])
+def test_an_actor_offloads_its_optimizer_state(fit):
+    result = fit(OnSimulatedGpu(Offloaded), workers=1, device="cuda", offload_optimizer=True)
+    assert_same_run(result, fit(Mlp), Mlp)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("gpus", [1])
 def test_two_workers_on_one_gpu_may_evaluate_but_not_train(fit):

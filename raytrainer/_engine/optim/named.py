@@ -77,6 +77,15 @@ class NamedOptimizer:
                 f"and skips those without a gradient, declare that with `{kind}.shard_by = 'tensor'`."
             )
 
+    def check_offloadable(self) -> None:
+        if self.shard_by not in ("element", "tensor"):
+            kind = type(self.optimizer).__name__
+            raise ConfigError(
+                f"{kind} can't be offloaded safely: it may couple its tensors, and updating them piece by piece "
+                "would then change its result. Turn offload_optimizer off. Or, if it updates each tensor "
+                f"independently and skips those without a gradient, declare that with `{kind}.shard_by = 'tensor'`."
+            )
+
     def advance_to(self, *, updates: int = 0, epochs: int = 0) -> None:
         """Tick the scheduler up to these counts."""
         while self.updates < updates:

@@ -11,8 +11,16 @@ from raytrainer._engine.task import Task
 
 
 def choose_strategy(
-    optimize: str, task: Task, optimizers: Mapping[str, NamedOptimizer], group: Group, *, bitwise: bool
+    optimize: str,
+    task: Task,
+    optimizers: Mapping[str, NamedOptimizer],
+    group: Group,
+    *,
+    bitwise: bool,
+    offload: bool,
 ) -> Strategy:
     if optimize == "fully_sharded":
-        return FullyShardedStrategy(task, optimizers, group, bitwise=bitwise)
-    return ReplicatedStrategy(task, optimizers, group, sharded=optimize == "sharded", bitwise=bitwise)
+        return FullyShardedStrategy(task, optimizers, group, bitwise=bitwise, offload=offload)
+    return ReplicatedStrategy(
+        task, optimizers, group, sharded=optimize == "sharded", bitwise=bitwise, offload=offload
+    )

@@ -104,6 +104,7 @@ class WorkerActor:
                 device,
                 optimize=spec.optimize,
                 snapshots=spec.snapshots,
+                offload_optimizer=spec.offload_optimizer,
                 address=address,
             )
             if spec.trained is None

@@ -24,7 +24,13 @@ class FullyShardedStrategy(ReplicatedStrategy):
     _overlaps = False
 
     def __init__(
-        self, task: Task, optimizers: Mapping[str, NamedOptimizer], group: Group, *, bitwise: bool
+        self,
+        task: Task,
+        optimizers: Mapping[str, NamedOptimizer],
+        group: Group,
+        *,
+        bitwise: bool,
+        offload: bool,
     ) -> None:
         # Fused kernels round differently at the end of a slice, so bitwise runs own whole tensors.
         whole_only = [named for named in optimizers.values() if bitwise or named.shard_by != "element"]
@@ -40,7 +46,7 @@ class FullyShardedStrategy(ReplicatedStrategy):
             for weight in model.weights.values()
             for shard in weight.shards
         }
-        super().__init__(task, optimizers, group, sharded=True, bitwise=bitwise, apart=apart)
+        super().__init__(task, optimizers, group, sharded=True, bitwise=bitwise, apart=apart, offload=offload)
 
     @property
     def sharded_names(self) -> Collection[str]:

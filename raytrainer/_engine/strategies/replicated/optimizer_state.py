@@ -1,7 +1,7 @@
 """Takes the state of optimizers and schedulers apart by name, and puts it back at any worker count."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -107,9 +107,17 @@ def _restore_optimizer(
     changed = changes.optimizer(named.name)
     for group, settings in zip(whole["param_groups"], shared["groups"], strict=not changed):
         group.update({key: value for key, value in settings.items() if not changed or key in named.counters})
-    optimizer.load_state_dict(whole)
-    vars(optimizer).update(shared.get("attributes", {}))
-    _undo_casts(named, by_position, new_model=changes.model)
+
+    def load_without(positions: Set[int]) -> None:
+        optimizer.load_state_dict(whole | {"state": _without(whole["state"], positions)})
+        vars(optimizer).update(shared.get("attributes", {}))
+        _undo_casts(named, _without(by_position, positions), new_model=changes.model)
+
+    owned.placement.load(named, load_without)
+
+
+def _without(state: Mapping[Any, Any], positions: Set[int]) -> dict[Any, Any]:
+    return {key: value for key, value in state.items() if key not in positions}
 
 
 def _undo_casts(

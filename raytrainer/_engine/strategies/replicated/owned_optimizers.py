@@ -14,6 +14,7 @@ from raytrainer._core.errors import TaskError
 from raytrainer._engine.introspection import AttributeWatch, is_scalar
 from raytrainer._engine.names import parameters_of
 from raytrainer._engine.optim.named import NamedOptimizer, prefer_fused
+from raytrainer._engine.optim.offload.placement import StatePlacement, copy_for, place_state
 from raytrainer._engine.strategies.owners import Ownable, Shard, assign_owners
 
 # Workers that own nothing advance their schedules without ever stepping.
@@ -33,6 +34,7 @@ class OwnedOptimizers:
         sharded: bool,
         may_slice: bool,
         apart: Mapping[Shard, torch.Tensor | None],
+        offload: bool = False,
     ) -> None:
         self._optimizers = optimizers
         self._group, self._may_own = group, sharded or group.rank == 0
@@ -52,7 +54,8 @@ class OwnedOptimizers:
         """The tensor that the optimizers update for each shard owned here."""
         for named in optimizers.values():
             prefer_fused(named.optimizer, sparse)
-            self._keep_owned(named, names)
+            self._keep_owned(named, names, offload)
+        self.placement = place_state(optimizers.values(), self.tensors.values(), offload=offload)
         self._group_sizes = {name: _group_sizes(named) for name, named in optimizers.items()}
         self._watches = {
             name: AttributeWatch(named.optimizer, _SAVED_ANYWAY, saved=names.keys())
@@ -91,11 +94,11 @@ class OwnedOptimizers:
         names = {shard.name for shard in gradients}
         for named in optimizers:
             if not names.isdisjoint(self._members[named.name]):
-                _step(named)
+                _step(named, self.placement)
             elif self._may_own and named.shard_by and not named.is_builtin:
                 # A custom optimizer may count its calls, so it steps even with no gradient. Some then raise.
                 with suppress(Exception):
-                    _step(named)
+                    _step(named, self.placement)
         for shard in gradients:
             self.tensors[shard].grad = None
         for named in optimizers:
@@ -106,7 +109,7 @@ class OwnedOptimizers:
         return {} if named.is_builtin else self._watches[named.name].changed()
 
     def warnings(self) -> list[str]:
-        return [
+        return self.placement.warnings() + [
             f"{type(named.optimizer).__name__} changes its attribute {name}, which is not saved, and starts over "
             "when the workers change. If the result depends on it, keep it in the optimizer's `state`."
             for named in self._optimizers.values()
@@ -129,7 +132,9 @@ class OwnedOptimizers:
     def evaluating(self) -> Iterator[dict[Shard, torch.Tensor]]:
         """Inside, all workers hold the weights that `eval()` gives. Yields the owned weights that it replaced."""
         switching = [named for named in self._optimizers.values() if named.has_modes and named.updates]
-        training = {shard: self.current_tensor(shard).detach().clone() for shard in self.owned_of(switching)}
+        training = {
+            shard: self.placement.copy_of(self.current_tensor(shard)) for shard in self.owned_of(switching)
+        }
         self._switch(switching, "eval")
         self._publish(switching)
         yield training
@@ -152,7 +157,7 @@ class OwnedOptimizers:
     @torch.no_grad()
     def _switch(self, optimizers: Iterable[NamedOptimizer], mode: str) -> None:
         for named in optimizers if self._may_own else ():
-            getattr(named.optimizer, mode)()
+            self.placement.switch(named, mode)
 
     def _publish(self, optimizers: Iterable[NamedOptimizer]) -> None:
         shards = [shard for shard in self._shards_of(optimizers) if shard.name not in self.apart]
@@ -182,7 +187,7 @@ class OwnedOptimizers:
             return parameter
         return nn.Parameter(shard.of(parameter.detach()) if values is None else values)
 
-    def _keep_owned(self, named: NamedOptimizer, names: Mapping[int, str]) -> None:
+    def _keep_owned(self, named: NamedOptimizer, names: Mapping[int, str], offload: bool) -> None:
         """Add the owned slices to their groups, and drop state made up front (Adagrad's) for the rest."""
         owned: dict[str, list[Shard]] = {}
         for shard in self.tensors:
@@ -197,7 +202,7 @@ class OwnedOptimizers:
                         group.get("param_names", []).append(shard.name)
                     if initial is not None:
                         state[self.tensors[shard]] = {
-                            k: _cut(v, shard, parameter) for k, v in initial.items()
+                            k: _cut(v, shard, parameter, offload) for k, v in initial.items()
                         }
 
 
@@ -208,10 +213,10 @@ def laid_out_like(target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(target, dtype=value.dtype, device=value.device).copy_(value)
 
 
-def _step(named: NamedOptimizer) -> None:
+def _step(named: NamedOptimizer, placement: StatePlacement) -> None:
     groups = named.optimizer.param_groups
     before = [] if named.is_builtin else list(map(dict, groups))
-    named.optimizer.step()
+    placement.step(named)
     for old, new in zip(before, groups, strict=False):
         named.counters.update(key for key, value in new.items() if key not in old or old[key] is not value)
 
@@ -232,12 +237,12 @@ def sparse_weights(task: nn.Module, optimizers: Iterable[NamedOptimizer]) -> set
     return set(map(id, [*(each.weight for each in embeddings if each.sparse), *declared]))
 
 
-def _cut(value: Any, shard: Shard, parameter: torch.Tensor) -> Any:
+def _cut(value: Any, shard: Shard, parameter: torch.Tensor, offload: bool) -> Any:
     """The shard's part of some state. If the parameter was built in a file, so was state of its shape."""
     if not isinstance(value, torch.Tensor):
         return value
     if value.shape == parameter.shape and value.ndim:
-        return shard.of(value).to(parameter.device, copy=True)
+        return copy_for(parameter.device, shard.of(value), offload=offload)
     return value if shard.rows is None else value.clone()
 
 

@@ -42,6 +42,7 @@ class ReplicatedStrategy:
         sharded: bool,
         bitwise: bool,
         apart: Mapping[Shard, torch.Tensor | None] = {},
+        offload: bool = False,
     ) -> None:
         self._task, self._optimizers, self._group, self._sharded = task, optimizers, group, sharded
         self._bitwise = bitwise
@@ -50,7 +51,7 @@ class ReplicatedStrategy:
                 named.check_shardable()
         # Fused kernels round differently at the end of a slice, so bitwise runs own whole tensors.
         self._owned = OwnedOptimizers(
-            task, optimizers, group, sharded=sharded, may_slice=not bitwise, apart=apart
+            task, optimizers, group, sharded=sharded, may_slice=not bitwise, apart=apart, offload=offload
         )
         self._owned.start_training(optimizers.values())
         self._exchanges: dict[tuple[str, ...], Exchange] = {}
