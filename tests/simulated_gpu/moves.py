@@ -26,6 +26,9 @@ class _Data:
             handle_torch_function(self.__set__, (tensor,), tensor, value)
         elif _crosses(tensor, value):
             torch._C._swap_tensor_impl(tensor, value.detach().requires_grad_(tensor.requires_grad))
+            for registry in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+                if (hooks := getattr(tensor, registry)) is not None:
+                    setattr(tensor, registry, hooks)  # This registers them with the tensor's new insides.
         else:
             _PLAIN.__set__(tensor, value)
 
