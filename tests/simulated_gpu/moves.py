@@ -25,7 +25,9 @@ class _Data:
         if has_torch_function_unary(tensor):
             handle_torch_function(self.__set__, (tensor,), tensor, value)
         elif _crosses(tensor, value):
+            gradient = tensor.grad
             torch._C._swap_tensor_impl(tensor, value.detach().requires_grad_(tensor.requires_grad))
+            tensor.grad = None if gradient is None else gradient.to(tensor.device)
             for registry in ("_backward_hooks", "_post_accumulate_grad_hooks"):
                 if (hooks := getattr(tensor, registry)) is not None:
                     setattr(tensor, registry, hooks)  # This registers them with the tensor's new insides.
