@@ -27,13 +27,15 @@ PADDING = -100
 class LanguageModel(rt.Task):
     """A pretrained causal language model, trained to predict each next token."""
 
-    def __init__(self, model: str, lr: float, lora_rank: int) -> None:
+    def __init__(self, model: str, lr: float, lora_rank: int, activation_checkpointing: bool = False) -> None:
         super().__init__()
         self.lr = lr
         transformers.logging.disable_progress_bar()
         self.model: Any = transformers.AutoModelForCausalLM.from_pretrained(
             model, dtype=torch.get_default_dtype()
         )
+        if activation_checkpointing:
+            self.model.activation_checkpointing_enable()
         if lora_rank:
             transposed = any(isinstance(each, transformers.Conv1D) for each in self.model.modules())
             lora = peft.LoraConfig(
@@ -89,6 +91,7 @@ def main(
     plan: rt.Plan = rt.Plan(batch_size=16, micro_batch_size=4, epochs=1, clip_grad_norm=1.0),
     cluster: rt.Cluster = rt.Cluster(),
     run: rt.Run = rt.Run(validate_every=200),
+    activation_checkpointing: bool = False,
 ) -> rt.Result:
     """Fine-tune on all but every twentieth line, and write the best weights for from_pretrained.
 
@@ -99,6 +102,7 @@ def main(
         lora_rank: The rank of the LoRA adapters, or 0 to train all weights.
         lr: The peak learning rate. Unset: 5e-5, or 5e-4 with LoRA.
         max_tokens: The longest input.
+        activation_checkpointing: Compute each block again in the backward pass, which saves memory.
     """
     lines = read_lines(text)
     try:
@@ -111,7 +115,9 @@ def main(
     train = tokenize([line for number, line in enumerate(lines) if number % 20], tokenizer, max_tokens)
 
     source = str(Path(model).resolve()) if Path(model).is_dir() else model
-    task = partial(LanguageModel, source, lr or (5e-4 if lora_rank else 5e-5), lora_rank)
+    task = partial(
+        LanguageModel, source, lr or (5e-4 if lora_rank else 5e-5), lora_rank, activation_checkpointing
+    )
     run = replace(run, params={"model": model, "lora_rank": lora_rank, **run.params})
     result = rt.fit(task, train, valid, plan=plan, cluster=cluster, run=run)
 

@@ -271,7 +271,9 @@ class Worker:
         )
 
     def _use_initial_weights(self) -> None:
-        if self._tasks.is_reused:
+        # A fully sharded engine is started by all workers together.
+        reused = self._group.share(self._tasks.is_reused)
+        if any(reused) if self._is_fully_sharded else self._tasks.is_reused:
             self._close_replica()
             self._tasks.discard()
             self._start_engine()

@@ -63,6 +63,14 @@ def test_the_digits_job_passes_and_leaves_nothing_stored(tmp_path):
     assert list((tmp_path / "runs").iterdir()) == []
 
 
+def test_a_fully_sharded_job_passes(tmp_path):
+    flags = ["--plan.epochs", "3", "--cluster.workers", "3", "--cluster.device", "cpu"]
+    status, output = drilled(tmp_path, ROOT / "benchmarks" / "contenders" / "soak_job.py", *flags)
+    calm, shaken = re.findall(r"weights ([0-9a-f]{16})", output)
+    assert (status, shaken) == (0, calm)
+    assert {"kill", "freeze", "drain", "add"} <= set(output.split())
+
+
 def test_a_worker_that_starts_late_adds_nothing_to_the_schedule(tmp_path):
     (tmp_path / "job.py").write_text(STAGGERED)
     status, output = drilled(tmp_path, "--faults", "1", tmp_path / "job.py")

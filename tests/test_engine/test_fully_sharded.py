@@ -172,6 +172,12 @@ def test_kills_drains_and_growth_end_in_the_calm_bits(fit, eager_snapshots, snap
     assert_same_run(result, run(), Routed, tolerance=0)
 
 
+def test_a_new_worker_and_a_survivor_start_again_from_step_0(fit, sharded):
+    result = sharded(Blocks, DATA, workers=2, epochs=1, snapshots=False, faults=[Fault(3, "kill", (1,))])
+    assert [(each.step, each.workers_after) for each in result.recoveries] == [(0, 2)]
+    assert_matches_plain(result, Blocks, plain_loop(Blocks, DATA, epochs=1), tolerance=1e-7)
+
+
 def test_a_regrouping_does_not_build_the_task_again(sharded, tmp_path):
     def counted():
         with (tmp_path / "builds").open("a") as file:
@@ -313,9 +319,17 @@ class Renormalizes(Blocks):
 
 
 class InitializesFromData(Blocks):
+    """It first uses a weight in step 3, although that weight's unit is gathered in every step."""
+
+    def __init__(self):
+        super().__init__()
+        self.late = nn.Linear(WIDTH, WIDTH)
+
     def run_blocks(self, hidden, batch):
-        self.blocks[1].linear.weight.data.mul_(hidden.detach().std())
-        return super().run_blocks(hidden, batch)
+        if batch["id"][0] != 24:
+            return hidden
+        self.late.weight.data.mul_(hidden.detach().std())
+        return self.late(hidden)
 
 
 class OverwritesAnActivation(Blocks):
@@ -338,7 +352,7 @@ class CompiledAcrossBlocks(Blocks):
     [
         (UsesAWeightBetweenSteps, r"blocks.1.linear.weight is sharded.*full_parameters"),
         (Renormalizes, "A forward pass changed embedding.weight"),
-        (InitializesFromData, "A forward pass changed blocks.1.linear.weight"),
+        (InitializesFromData, "A forward pass changed late.weight"),
         (OverwritesAnActivation, "modified by an inplace operation"),
         (NamesAStranger, "configure_sharding must return a list of modules that belong to the task"),
         (CompiledAcrossBlocks, "Compiled code calls the module that holds blocks.0.linear.weight"),
@@ -346,7 +360,7 @@ class CompiledAcrossBlocks(Blocks):
 )
 def test_what_can_not_work_raises(sharded, task, message):
     with pytest.raises(rt.TaskError, match=message):
-        sharded(task, DATA, bitwise=task is CompiledAcrossBlocks)
+        sharded(task, DATA, epochs=1, bitwise=task is CompiledAcrossBlocks)
 
 
 def test_a_released_task_may_have_an_attribute_named_like_the_new_hook(sharded):

@@ -23,6 +23,7 @@ from sklearn.metrics import roc_auc_score
 
 import raytrainer as rt
 from support.plain import assert_same_run, curve, interrupted
+from support.pool import Fault
 from support.requirements import require
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -74,7 +75,7 @@ def test_fashion_mnist_downloads_once_and_learns(job, tmp_path, capsys):
 
 
 @pytest.fixture
-def small_model(tmp_path):
+def small_model(tmp_path, request):
     """A GPT-2 of two narrow layers without dropout, and a file of dictionary glosses."""
     require(GLOSSES.exists(), "Debian's wordnet-base")
     lines = [line.partition("| ")[2].strip() for line in GLOSSES.read_text().splitlines() if "| " in line][
@@ -91,7 +92,7 @@ def small_model(tmp_path):
     config = transformers.GPT2Config(
         vocab_size=400,
         n_positions=32,
-        n_embd=32,
+        n_embd=getattr(request, "param", 32),
         n_layer=2,
         n_head=2,
         bos_token_id=0,
@@ -112,6 +113,17 @@ def mean_loss(model, rows):
     )
 
 
+def plain_losses(job, steps, total_steps):
+    task, losses = job.make_task(), []
+    optimizer, schedule = task.configure_optimizers(total_steps)
+    for step in range(steps):
+        optimizer.zero_grad()
+        (loss := mean_loss(task.model, job.train.slice(16 * step, 16))).backward()
+        torch.nn.utils.clip_grad_norm_(task.parameters(), 1.0)
+        optimizer.step(), schedule.step(), losses.append(loss.item())
+    return losses
+
+
 @pytest.mark.parametrize(("rank", "optimize"), [(0, "sharded"), (4, "main")])
 def test_finetune_lm_ends_in_a_folder_that_scores_as_logged(job, small_model, rank, optimize):
     settings = {"steps": 20, "shuffle": False, "validate_every": 10, "optimize": optimize}
@@ -122,14 +134,19 @@ def test_finetune_lm_ends_in_a_folder_that_scores_as_logged(job, small_model, ra
     assert mean_loss(tuned, job.valid).item() == pytest.approx(last, abs=1e-5)
     assert transformers.AutoTokenizer.from_pretrained(small_model[1]).eos_token == "<end>"
     if not rank:
-        task, losses = job.make_task(), []
-        optimizer, schedule = task.configure_optimizers(20)
-        for step in range(5):
-            optimizer.zero_grad()
-            (loss := mean_loss(task.model, job.train.slice(16 * step, 16))).backward()
-            torch.nn.utils.clip_grad_norm_(task.parameters(), 1.0)
-            optimizer.step(), schedule.step(), losses.append(loss.item())
-        assert curve(result, "train/loss")[:5] == pytest.approx(losses, abs=1e-5)
+        assert curve(result, "train/loss")[:5] == pytest.approx(plain_losses(job, 5, 20), abs=1e-5)
+
+
+@pytest.mark.parametrize("small_model", [256], indirect=True)  # At this width its matrices are sharded.
+def test_finetune_lm_fully_sharded_ends_in_a_plain_loops_losses_through_a_kill(job, small_model, caplog):
+    settings = {"steps": 4, "shuffle": False, "optimize": "fully_sharded", "workers": (2, 3)}
+    settings |= {"checkpoint_every": 1, "faults": [Fault(8, "kill", (1,))]}
+    result = job(
+        finetune_lm.main, *small_model, max_tokens=31, activation_checkpointing=True, settings=settings
+    )
+    assert [each.workers_after for each in result.recoveries] == [2]
+    assert "built again" not in caplog.text
+    assert curve(result, "train/loss") == pytest.approx(plain_losses(job, 4, 4), abs=1e-5)
 
 
 @pytest.mark.parametrize(("target", "suffix"), [("sex", "csv"), ("species", "parquet")])

@@ -60,6 +60,7 @@ class Gatherer:
         """Leave the task as it was built. Its sharded weights have no values then."""
         for unhook in self._unhook:
             unhook()
+        self._arriving.clear()
         for weight in self._unit_of:
             weight.close()
 
@@ -99,6 +100,7 @@ class Gatherer:
     def hand_in(self, weight: ShardedWeight, gradient: torch.Tensor) -> None:
         assert self._coordinator, "no passes are under way"
         with self._lock:
+            self._write_check.got_gradient(weight)
             self._coordinator.hand_in(weight, gradient)
 
     # Holding all units at once

@@ -98,6 +98,7 @@ class ShardedWeight:
     def close(self) -> None:
         """Leave the parameter as it was built, but without its values."""
         self._point_at(unfilled_like(self.layout, self._built_on))
+        self._slice = self.new_flat(0)  # This object is in a reference cycle, so it may live on for long.
 
     def _point_at(self, values: torch.Tensor) -> None:
         self.parameter.__class__ = nn.Parameter

@@ -13,11 +13,15 @@ from raytrainer._engine.strategies.fully_sharded.weight import ShardedWeight
 
 
 class WriteCheck:
-    """Only a checksum shows a write through `.data`. Those are taken when a weight is first used, and now and then."""
+    """Only a checksum shows a write through `.data`.
+
+    Those are taken until a weight has had a gradient, since an initialization from data may come in any step,
+    and after that in the 1st, 2nd, 4th ... series of passes.
+    """
 
     def __init__(self, group: Group) -> None:
         self._group, self._series = group, 1
-        self._seen: set[ShardedWeight] = set()
+        self._in_use: set[ShardedWeight] = set()
         self._marks: dict[ShardedWeight, tuple[int, int]] = {}
         self._checksums: dict[ShardedWeight, torch.Tensor] = {}
         self._changed: list[tuple[ShardedWeight, torch.Tensor]] = []
@@ -25,9 +29,12 @@ class WriteCheck:
     def gathered(self, weights: Sequence[ShardedWeight]) -> None:
         for weight in weights:
             self._marks[weight] = _mark(weight)
-            if self._series.bit_count() == 1 or weight not in self._seen:
+            if self._series.bit_count() == 1 or weight not in self._in_use:
                 self._checksums[weight] = checksum(weight.parameter)
-        self._seen.update(weights)
+        self._in_use.update(weight for weight in weights if not weight.parameter.requires_grad)
+
+    def got_gradient(self, weight: ShardedWeight) -> None:
+        self._in_use.add(weight)
 
     def releasing(self, weights: Sequence[ShardedWeight]) -> None:
         for weight in weights:
