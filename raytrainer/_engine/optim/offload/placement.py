@@ -16,8 +16,8 @@ from raytrainer._engine.optim.offload.host_state import EarlyCopy, HostState, op
 from raytrainer._engine.optim.offload.repeated_call import RepeatedCall, leaving_unchanged
 
 # A piece is a run of whole tensors, measured by their weights. Cutting a tensor would change how kernels round.
-_MAX_PIECE_BYTES = 32 << 20
-_MIN_PIECES = 8
+MAX_PIECE_BYTES = 32 << 20
+MIN_PIECES = 8
 
 Piece = Sequence[torch.Tensor]
 
@@ -68,7 +68,7 @@ class OffloadedState(StatePlacement):
         self, optimizers: Collection[NamedOptimizer], owned: Collection[torch.Tensor], device: torch.device
     ) -> None:
         self._optimizers, self._owned = list(optimizers), set(map(id, owned))
-        self._piece_bytes = min(_MAX_PIECE_BYTES, sum(tensor.nbytes for tensor in owned) // _MIN_PIECES)
+        self._piece_bytes = min(MAX_PIECE_BYTES, sum(tensor.nbytes for tensor in owned) // MIN_PIECES)
         self._checked: set[str] = set()
         self._hosts = {named.name: HostState(named.optimizer, device) for named in optimizers}
         for named in optimizers:

@@ -1,7 +1,7 @@
 """The task's optimizers on one worker, holding state only for the shards that it owns."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -47,7 +47,7 @@ class OwnedOptimizers:
         self.sparse = {names[key] for key in sparse if key in names}
         self.apart = {shard.name for shard in apart}
         """The parameters whose shards have memory of their own, since no worker keeps them whole."""
-        ownables = [self._ownable(name, may_slice) for name in self._parameters if name not in self.apart]
+        ownables = ownables_of(task, optimizers, may_slice=may_slice, apart=self.apart)
         self.shards = assign_owners(ownables, group.size if sharded else 1)
         self.shards += [shard for shard in apart if shard.name in held]
         self.tensors = {s: self._tensor_for(s, apart.get(s)) for s in self.shards if s.owner == group.rank}
@@ -171,22 +171,6 @@ class OwnedOptimizers:
             weights = [shard.of(self._parameters[shard.name].detach()) for shard in shards]
             publish(self._group, make_buckets(weights, [shard.owner for shard in shards]), weights)
 
-    def _ownable(self, name: str, may_slice: bool) -> Ownable:
-        parameter = self._parameters[name]
-        holders = [
-            (n, named)
-            for n, named in enumerate(self._optimizers.values())
-            if name in self._members[named.name]
-        ]
-        sliceable = (
-            may_slice
-            and parameter.is_contiguous()
-            and name not in self.sparse
-            and all(named.shard_by == "element" for _, named in holders)
-        )
-        pool = holders[0][0] + (0 if parameter.requires_grad else len(self._optimizers))
-        return Ownable(name, tuple(parameter.shape), sliceable, pool)
-
     def _tensor_for(self, shard: Shard, values: torch.Tensor | None) -> nn.Parameter:
         parameter = self._parameters[shard.name]
         if shard.rows is None:
@@ -210,6 +194,28 @@ class OwnedOptimizers:
                         state[self.tensors[shard]] = {
                             k: _cut(v, shard, parameter, offload) for k, v in initial.items()
                         }
+
+
+def ownables_of(
+    task: nn.Module, optimizers: Mapping[str, NamedOptimizer], *, may_slice: bool, apart: Collection[str]
+) -> list[Ownable]:
+    """The optimizers' parameters that need an owner: all but those named in `apart`."""
+    parameters, sparse = parameters_of(task), sparse_weights(task, optimizers.values())
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    members = [(named, _members(named, names)) for named in optimizers.values()]
+    ownables = []
+    for name, parameter in parameters.items():
+        holders = [(number, named) for number, (named, held) in enumerate(members) if name in held]
+        if holders and name not in apart:
+            sliceable = (
+                may_slice
+                and parameter.is_contiguous()
+                and id(parameter) not in sparse
+                and all(named.shard_by == "element" for _, named in holders)
+            )
+            pool = holders[0][0] + (0 if parameter.requires_grad else len(optimizers))
+            ownables.append(Ownable(name, tuple(parameter.shape), sliceable, pool))
+    return ownables
 
 
 def laid_out_like(target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
