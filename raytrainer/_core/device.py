@@ -55,6 +55,16 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def gpu_capacity(device: torch.device) -> int | None:
+    """Return the most bytes that torch may allocate on a GPU, or None if that isn't known."""
+    gpus = torch.get_device_module(GPU_TYPE)
+    try:
+        fraction = gpus.get_per_process_memory_fraction(device)
+    except RuntimeError:  # A custom allocator can't tell, and may page to host memory.
+        return None
+    return int(gpus.get_device_properties(device).total_memory * fraction)
+
+
 @contextmanager
 def borrowed_process(device: torch.device) -> Iterator[None]:
     """Let a worker run in the caller's process, then restore its RNG states, thread count and kernel settings."""

@@ -67,6 +67,19 @@ class NonFiniteUpdateError(TaskError):
     """An update made a weight NaN or infinite. The arguments are the step, the `minimize` call and the weight."""
 
 
+class WorkerMemoryError(TaskError):
+    """A worker ran out of memory."""
+
+    workers = 0
+    """The size of its group, or 0 where that had no bearing on it."""
+
+    @classmethod
+    def in_group_of(cls, workers: int, message: str) -> "WorkerMemoryError":
+        error = cls(message)
+        error.workers = workers
+        return error
+
+
 class UnsharedStorageError(ConfigError):
     """A node can't use the run's storage."""
 

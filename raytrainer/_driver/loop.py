@@ -6,7 +6,15 @@ from contextlib import contextmanager, suppress
 
 from raytrainer import events
 from raytrainer._checkpoint.resume import resume_remedy
-from raytrainer._core.errors import Error, NonFiniteUpdateError, NoUpdatesError, TaskError, WorkersLostError
+from raytrainer._core.errors import (
+    ClusterError,
+    Error,
+    NonFiniteUpdateError,
+    NoUpdatesError,
+    TaskError,
+    WorkerMemoryError,
+    WorkersLostError,
+)
 from raytrainer._core.reminder import awaiting_data
 from raytrainer._data.feed import Feed, View
 from raytrainer._data.steps import total_steps
@@ -79,7 +87,7 @@ class Driver:
             with suppress(Error):  # The first error is the one to show.
                 if isinstance(error, Error):
                     self._checkpointer.finish_or_discard(timeout=self._context.cluster.hang_timeout)
-            if isinstance(error, TaskError):
+            if isinstance(error, TaskError | ClusterError):
                 error.args = (f"{error}{self._how_to_go_on(error)}",)
             with suppress(Error):
                 self._end(
@@ -103,6 +111,9 @@ class Driver:
             except WorkersLostError as loss:
                 self._validator.unsaved_best = False
                 self._regrouper.lost(loss)
+            except WorkerMemoryError as error:
+                self._validator.unsaved_best = False
+                self._regrouper.ran_out_of_memory(error)
             except NonFiniteUpdateError as error:
                 self._undo(*error.args)
 
@@ -116,7 +127,7 @@ class Driver:
         log.warning("Step %d left %s not finite, so the run goes back and skips it.", index + 1, weight)
         self._regrouper.roll_back()
 
-    def _how_to_go_on(self, error: TaskError) -> str:
+    def _how_to_go_on(self, error: Error) -> str:
         if not isinstance(error, NoUpdatesError):
             return resume_remedy(str(error)) if self._checkpointer.kept.latest else ""
         if not (name := self._checkpointer.kept.last_before(self._state.skipping_since)):
@@ -298,6 +309,7 @@ class Driver:
             self._state.history.table(),
             self._checkpointer.locations(),
             finished=(self._progress.stop_reason or "completed") if self._progress.concluded else None,
+            needs=self._regrouper.needs,
         )
         for reporter in context.reporters:
             reporter.started(info)

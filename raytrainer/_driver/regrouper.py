@@ -12,15 +12,18 @@ from dataclasses import dataclass, replace
 from raytrainer import events
 from raytrainer._checkpoint.fingerprint import fingerprint_of_validation
 from raytrainer._core.early_stopping import watched_by
-from raytrainer._core.errors import WorkersLostError
+from raytrainer._core.errors import WorkerMemoryError, WorkersLostError
 from raytrainer._core.result import Recovery
 from raytrainer._data.feed import View
 from raytrainer._driver.context import RunContext
+from raytrainer._driver.group_size import MinimumSize
 from raytrainer._driver.pacing import FailureBudget
 from raytrainer._driver.restorer import Restorer
 from raytrainer._driver.snapshotter import Snapshotter
 from raytrainer._driver.worker_group import WorkerGroup
 from raytrainer._engine.description import plateau_modes
+from raytrainer._engine.memory.estimate import WorkerNeeds
+from raytrainer._worker.messages import Joined
 from raytrainer._worker.snapshots import HeldSnapshot
 from raytrainer._worker.worker import Worker
 
@@ -51,6 +54,9 @@ class Regrouper:
         self.formed = False
         """Whether there is a group whose state matches the driver's."""
         self.plateau_modes: set[str] = set()
+        self.needs: WorkerNeeds | None = None
+        """Those of the group's most loaded worker."""
+        self._minimum = MinimumSize(workers, shards=context.cluster.optimize != "main")
         self._context, self._restorer, self._workers = context, restorer, workers
         self._state, self._checkpointer = context.state, context.checkpointer
         self._total_steps, self._head = total_steps, head
@@ -63,6 +69,7 @@ class Regrouper:
     def note_step(self, seconds: float) -> None:
         self._last_step_at = time.monotonic()
         self._snapshots.pacer.note_step(seconds)
+        self._minimum.note_step(self._size)
 
     def wants_pause(self) -> bool:
         """Whether `between_steps` has anything to do."""
@@ -98,6 +105,14 @@ class Regrouper:
         self._budget.spend(step, str(loss), self._workers.post_mortem)
         self._note_disruption(str(loss), self._last_step_at)
 
+    def ran_out_of_memory(self, error: WorkerMemoryError) -> None:
+        """Go back and wait for more workers if a larger group has trained. Otherwise raise the error."""
+        if not self._minimum.note_failure(error):
+            raise error
+        log.warning("%s", error)
+        self.roll_back()
+        self._note_disruption(f"a group of {error.workers} ran out of memory", self._last_step_at)
+
     def roll_back(self) -> None:
         """Give up the workers' state although none of them was lost. A save under way holds an earlier state."""
         self.formed = False
@@ -107,22 +122,25 @@ class Regrouper:
         """Form a group and load its state. With too few workers, `formed` stays false and the caller tries again."""
         workers = self._workers
         # Even one survivor is worth a group if it can write a snapshot to storage.
-        needed = 1 if self._snapshots.is_ahead_of_storage else workers.min_size
-        workers.await_workers(
-            needed, idle if self._context.record.identity else self._restorer.taking_over(idle)
-        )
-        self._form()
+        needed = 1 if self._snapshots.is_ahead_of_storage else self._minimum.count
+        idle = idle if self._context.record.identity else self._restorer.taking_over(idle)
+        workers.await_workers(needed, idle, self._minimum.reason)
+        joined = self._form()
         snapshot = self._snapshots.roll_back()
-        if len(workers.ranks) < workers.min_size:
+        if joined.description is None:
             if snapshot:  # It isn't loaded, since so few workers may lack the memory for that.
                 self._save_now(snapshot)
             self._snapshots.drop()
+            if joined.shortage:
+                self._minimum.note_shortage(joined.shortage)
             return
         if snapshot:
             workers.each(Worker.load_snapshot, snapshot)
         else:
             while not self._restorer.restore(workers):
-                self._form()
+                if self._form().description is None:
+                    return
+        self._minimum.note_fitting()
         is_first_group = self._size == 0
         self.formed, self._size = True, len(workers.ranks)
         if not self._context.cluster.snapshots:
@@ -132,14 +150,21 @@ class Regrouper:
             self._report(self._disruption)
         self._disruption = None
 
-    def _form(self) -> None:
-        description, record = self._workers.form(self._total_steps, self._head), self._context.record
-        self.plateau_modes = plateau_modes(description)
+    def _form(self) -> Joined:
+        joined = self._workers.form(self._total_steps, self._head, self._minimum.count)
+        if (description := joined.description) is None:
+            return joined
+        self.plateau_modes, self.needs, record = (
+            plateau_modes(description),
+            joined.needs,
+            self._context.record,
+        )
         if not record.identity:
             steers_training = bool(self.plateau_modes or watched_by(self._state.callbacks.by_name.values()))
             record.extend_fingerprint(
                 fingerprint_of_validation(self._context.run, steers_training) | description
             )
+        return joined
 
     def _save_now(self, snapshot: HeldSnapshot | None = None) -> None:
         if self._state.progress.step != self._checkpointer.saved_step:

@@ -8,6 +8,7 @@ import pyarrow as pa
 from raytrainer._core.result import Recovery, Result
 from raytrainer._core.storage import Location
 from raytrainer._driver.history import Point
+from raytrainer._engine.memory.estimate import WorkerNeeds
 from raytrainer._engine.profile import Profile
 from raytrainer._worker.model_columns import ModelColumns
 
@@ -28,6 +29,8 @@ class RunInfo:
     checkpoints: list[Location]
     finished: str | None = None
     """If the run had already ended before this attempt, the reason. Nothing is trained then."""
+    needs: WorkerNeeds | None = None
+    """The memory that the most loaded worker needs."""
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """The workers as the driver sees them, and a group of one worker in the calling process."""
 
 from collections.abc import Callable
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
+from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from raytrainer._checkpoint.format import PartRecord
 from raytrainer._comm.group import Rendezvous
 from raytrainer._core.storage import Location
 from raytrainer._data.feed import View
 from raytrainer._engine.profile import Profile
-from raytrainer._worker.messages import ProgressReport, StepRange
+from raytrainer._worker.messages import Joined, ProgressReport, StepRange
 from raytrainer._worker.snapshots import HeldSnapshot, RankInfo
 from raytrainer._worker.worker import Worker
 
@@ -40,11 +40,14 @@ class WorkerGroup(Protocol):
     def ranks(self) -> list[RankInfo]:
         """The current group, by rank."""
 
-    def await_workers(self, count: int, idle: Callable[[], None]) -> None:
-        """Wait until that many workers are ready and staying, or raise `ClusterError`."""
+    def await_workers(self, count: int, idle: Callable[[], None], reason: str = "") -> None:
+        """Wait until that many workers are ready and staying, or raise `ClusterError`.
 
-    def form(self, total_steps: int | None, head: View) -> dict[str, Any]:
-        """Make a new group of all workers that are ready and staying. Returns the task's description."""
+        `reason` says why they must be more than `min_size`.
+        """
+
+    def form(self, total_steps: int | None, head: View, least: int = 1) -> Joined:
+        """Make a new group of all workers that are ready and staying. Fewer than `least` don't prepare to train."""
 
     def wanted_change(self) -> str | None:
         """Why the group should be formed anew, if it should: workers have arrived or must leave."""
@@ -73,11 +76,12 @@ class LocalWorkerGroup:
     def __init__(self, worker: Worker, device: str) -> None:
         self.device, self.ranks, self._worker = device, [RankInfo("local")], worker
 
-    def await_workers(self, count: int, idle: Callable[[], None]) -> None:
+    def await_workers(self, count: int, idle: Callable[[], None], reason: str = "") -> None:
         pass
 
-    def form(self, total_steps: int | None, head: View) -> dict[str, Any]:
-        return self.each(Worker.join, Rendezvous("", 0, generation=0, rank=0, size=1), total_steps, head)[0]
+    def form(self, total_steps: int | None, head: View, least: int = 1) -> Joined:
+        at = Rendezvous("", 0, generation=0, rank=0, size=1)
+        return self.each(Worker.join, at, total_steps, head, range(1, 2))[0]
 
     def wanted_change(self) -> str | None:
         return None

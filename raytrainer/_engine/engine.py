@@ -60,6 +60,10 @@ class Engine(Replica):
             and not named.follows_validation
         ]
         self._never_finite: set[str] | None = None
+        self.updated: set[str] = set()
+        """The parameters that this group has updated."""
+        self.is_updating = False
+        """It stays true if an update raises."""
         task.train()
 
     def forward_passes(self) -> AbstractContextManager[object]:

@@ -110,7 +110,10 @@ class _TrainingStep(Step):
             self._record(prefix, means, grad_norm, chosen)
             limit = engine.plan.clip_grad_norm if clip_grad_norm is FROM_PLAN else clip_grad_norm
             factor = (1.0 if limit is None else min(1.0, limit / (grad_norm + 1e-6))) / scale
+            engine.is_updating = True
             strategy.update(chosen, _scaled(reduced.gradients, agreed.used, factor))
+            engine.is_updating = False
+            engine.updated |= agreed.used
             self._check_weights()
             engine.train_metrics.update_all(prefix, metric_arguments, on_rank_0=engine.plan.bitwise)
             engine.stopwatch.lap("update")

@@ -10,6 +10,7 @@ import torch
 
 from raytrainer._core.device import choose_device
 from raytrainer._core.errors import ConfigError
+from raytrainer._core.memory_advice import MemorySettings
 from raytrainer._core.numerics import Numerics
 from raytrainer._core.pickling import pickle_modules_by_name
 from raytrainer._core.settings import Plan
@@ -48,6 +49,13 @@ class WorkerSpec:
     offload_optimizer: bool = False
     import_paths: list[str] = field(default_factory=import_paths)
     numerics: Numerics = field(default_factory=Numerics.current)
+
+    @property
+    def memory_settings(self) -> MemorySettings:
+        trains, on_gpu = self.trained is None, self.placement.device == "cuda"
+        return MemorySettings(
+            self.plan, self.optimize, on_gpu, self.snapshots and trains, self.offload_optimizer, trains
+        )
 
     def adopt(self) -> tuple[Callable[[], Task], torch.device]:
         """Apply the caller's settings to this process, and return `make_task` and the device."""

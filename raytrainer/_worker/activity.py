@@ -9,10 +9,14 @@ from torch.distributed import Store
 
 from raytrainer._comm.backends import connect_store
 from raytrainer._comm.group import Rendezvous
+from raytrainer._core.memory_advice import Stage
 from raytrainer._data.feed import View
 
 _PREFIX = "activity"
 _MAX_ROWS = 256
+
+BUILDING, IN_STEP, VALIDATING, SAVING = "building the task", "in step", "validating", "saving its state"
+_STAGES: dict[str, Stage] = {BUILDING: "build", IN_STEP: "passes", VALIDATING: "validation", SAVING: "copies"}
 
 
 class ActivityReporter:
@@ -38,6 +42,11 @@ class ActivityReporter:
                 self._store.set(str(self._rank), json.dumps([doing, rows, len(positions)]))
             except RuntimeError:
                 self._store = None
+
+
+def stage_of(doing: str | None) -> Stage:
+    """The stage that a report belongs to. The other reports are about making or loading the state."""
+    return next((stage for start, stage in _STAGES.items() if doing and doing.startswith(start)), "state")
 
 
 def last_activity(store: Store, rank: int) -> str | None:

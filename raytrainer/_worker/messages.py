@@ -1,11 +1,33 @@
-"""What the driver and a worker send each other while it trains."""
+"""What the driver and a worker send each other to form a group and to train."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from raytrainer._data.feed import View
+from raytrainer._engine.memory.estimate import WorkerNeeds
 from raytrainer._engine.step import StepReport
+
+
+@dataclass(frozen=True)
+class Shortage:
+    """Why a group can't hold the training state."""
+
+    needed: int | None
+    """The smallest larger count that may hold it, or None if no allowed count can."""
+    reason: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class Joined:
+    """A worker's answer once it has entered a group. Only rank 0's is complete."""
+
+    description: dict[str, Any] | None = None
+    """The task's description. None if the group can't train, and has allocated nothing."""
+    needs: WorkerNeeds | None = None
+    """Those of the most loaded worker."""
+    shortage: Shortage | None = None
 
 
 @dataclass(frozen=True)

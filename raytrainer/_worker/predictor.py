@@ -1,6 +1,7 @@
 """Turns a table of rows into a table of predictions, wherever it runs."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import pyarrow as pa
 import torch
@@ -9,7 +10,7 @@ from raytrainer._checkpoint.trained import TrainedModel
 from raytrainer._comm.group import Group
 from raytrainer._core.errors import DataError, TaskError
 from raytrainer._core.settings import Plan
-from raytrainer._core.task_errors import as_task_error, missing_column_hint
+from raytrainer._core.task_errors import as_task_error, is_out_of_memory, missing_column_hint
 from raytrainer._data.columns import in_arrow_types, to_arrow, to_numpy
 from raytrainer._data.training_schema import TrainingSchema
 from raytrainer._data.value_types import check_types, converted, types_of
@@ -55,7 +56,7 @@ class Predictor:
     def _predict(self, rows: pa.Table, index: int) -> pa.Table:
         names = rows.column_names
         columns = converted({name: to_numpy(rows[name].combine_chunks()) for name in names}, self._types)
-        with as_task_error(lambda: "The task, predicting,", lambda error: missing_column_hint(error, names)):
+        with as_task_error(lambda: "The task, predicting,", partial(_hint, names)):
             outputs = self._replica.predict(index, rows.num_rows, columns)
         table = {name: in_arrow_types(rows[name].combine_chunks()) for name in self._kept}
         for name, values in outputs.items():
@@ -70,3 +71,9 @@ class Predictor:
                     f"predict_step's {name!r} can't become a column: {error}. Return numbers, text or lists of them."
                 ) from None
         return pa.table(table)
+
+
+def _hint(columns: Sequence[str], error: Exception) -> str | None:
+    return (
+        "Pass a lower micro_batch_size." if is_out_of_memory(error) else missing_column_hint(error, columns)
+    )

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import torch
 
@@ -16,6 +16,7 @@ from raytrainer._engine.stopwatch import Stopwatch
 from raytrainer._engine.strategies.fully_sharded.model import ShardedModel
 from raytrainer._engine.task import Task
 from raytrainer._engine.weights import load_weights
+from raytrainer._worker.messages import Joined
 from raytrainer._worker.worker import Worker
 
 
@@ -42,7 +43,7 @@ class Scorer(Worker):
         optimize: str = "main",
     ) -> None:
         super().__init__(make_task, plan, device, optimize=optimize, address=address)
-        self._trained = trained
+        self._trained, self._settings = trained, replace(self._settings, snapshots=False, trains=False)
         if self._is_fully_sharded:
             self._build = cache(lambda: build_task(make_task, plan, device, in_files=True))
         else:
@@ -51,7 +52,7 @@ class Scorer(Worker):
     def prepare(self) -> None:
         self._build()
 
-    def join(self, at: Rendezvous, total_steps: int | None, head: View) -> dict[str, Any]:
+    def join(self, at: Rendezvous, total_steps: int | None, head: View, sizes: range) -> Joined:
         self._enter(at)
         arguments = self._build(), self._plan, self._device, self._group, self._stopwatch
         if self._is_fully_sharded:
@@ -60,7 +61,7 @@ class Scorer(Worker):
             replica.model.load(self._trained.state(), strict=True)
         else:
             self._replica = Replica(*arguments)
-        return {}
+        return Joined()
 
 
 class _ShardedReplica(Replica):

@@ -24,7 +24,10 @@ from raytrainer._worker.snapshots import HeldSnapshot
 
 
 class StateCopies:
-    """All workers call the methods that take an engine or a group together."""
+    """All workers call the methods that take an engine or a group together.
+
+    A copy must leave room for `step_bytes`: the host memory that this worker's next step takes.
+    """
 
     def __init__(self, node: str) -> None:
         self._node, self._pool = node, BufferPool()
@@ -32,7 +35,9 @@ class StateCopies:
         self.written: Future[list[PartRecord]] = Future()
         """Resolves once this worker's files of the latest checkpoint are in storage."""
 
-    def take_snapshot(self, engine: Engine, number: int, backups: Sequence[int | None]) -> bool:
+    def take_snapshot(
+        self, engine: Engine, number: int, backups: Sequence[int | None], step_bytes: int
+    ) -> bool:
         """Replace the last snapshot. Returns False, having changed nothing, if some node lacks the memory.
 
         One snapshot is whole at every moment, whichever worker dies. The backups are sent from the live state
@@ -46,7 +51,7 @@ class StateCopies:
             held = sum(len(each) for parts in self._snapshots.values() for each in parts.values())
             incoming = sum(map(sum, senders.values()))
             # The backups arrive while the last snapshot is still held, and so will those of the next snapshot.
-            if not self._all_have_room(engine, incoming + max(0, file.size + incoming - held)):
+            if not self._all_have_room(group, incoming + max(0, file.size + incoming - held), step_bytes):
                 return False
             parts = self._snapshots[number] = self._swap_backups(file, backups[group.rank], senders, group)
             try:
@@ -67,7 +72,7 @@ class StateCopies:
     def open(self, snapshot: HeldSnapshot, group: Group) -> SnapshotReader:
         return SnapshotReader(snapshot, self._snapshots.get(snapshot.number, {}), group)
 
-    def begin_save(self, engine: Engine, folder: Location, *, copy: bool) -> bool:
+    def begin_save(self, engine: Engine, folder: Location, step_bytes: int, *, copy: bool) -> bool:
         """Write this worker's part: a copy in the background, or else the live state before this returns.
 
         Returns False if a copy was wanted, but some node lacks the memory for it.
@@ -76,7 +81,7 @@ class StateCopies:
         rank = engine.group.rank
         with state.captured(engine) as part:
             file = lay_out(part)
-            lacks_room = copy and not self._all_have_room(engine, file.size)
+            lacks_room = copy and not self._all_have_room(engine.group, file.size, step_bytes)
             if lacks_room or not copy:
                 self.written = Future()
                 self.written.set_result([write_part(folder, rank, _live_pieces(file, engine))])
@@ -109,14 +114,15 @@ class StateCopies:
             group.swap(filter(None, [sent]), filter(None, received))
         return parts
 
-    def _all_have_room(self, engine: Engine, size: int) -> bool:
-        """Whether every node can hold `size` more bytes for each of its workers, and their next gradients."""
+    def _all_have_room(self, group: Group, size: int, step_bytes: int) -> bool:
+        """Whether every node can hold `size` more bytes for each of its workers, and their next step."""
         needed = max(0, size - self._pool.free_bytes)
-        own_gradients = sum(p.nbytes for p in engine.task.parameters() if p.requires_grad and p.is_cpu)
-        shares = engine.group.share([self._node, needed, own_gradients, host_memory.spare_bytes()])
+        is_within_own_limits = needed + step_bytes <= host_memory.spare_bytes_of_process()
+        spare = host_memory.spare_bytes() if is_within_own_limits else 0
+        shares = group.share([self._node, needed, step_bytes, spare])
         on_node: Counter[str] = Counter()
-        for node, copies, gradients, _ in shares:
-            on_node[node] += copies + gradients
+        for node, copies, step, _ in shares:
+            on_node[node] += copies + step
         return all(not copies or on_node[node] <= spare for node, copies, _, spare in shares)
 
 

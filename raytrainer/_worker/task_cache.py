@@ -29,6 +29,8 @@ class TaskCache:
         self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
         self._optimizers_use_weights = False
         self.warnings: list[str] = []
+        self.has_served = False
+        """Whether an engine has had the task. A group that lacks the memory starts none."""
         self.is_reused = False
         """Whether the task has served an earlier group, so that its weights are not the constructor's."""
 
@@ -74,13 +76,13 @@ class TaskCache:
             self.warnings = [f"Each regrouping takes longer, since the task must be built again: {reason}."]
             self.discard()
         else:
-            self.is_reused = True
+            self.is_reused = self.has_served
             _collect_if_alive(self._optimizers)
 
     def discard(self) -> None:
         """Free the task, so that there is room for the next one."""
         weights = [] if self._task is None else list(map(weakref.ref, self._task.parameters()))
-        self._task, self._baseline, self.is_reused = None, None, False
+        self._task, self._baseline, self.has_served, self.is_reused = None, None, False, False
         _collect_if_alive([*weights, *self._optimizers])
 
 

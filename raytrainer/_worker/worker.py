@@ -1,11 +1,11 @@
 """The calls that the driver makes on one worker. The same class runs in a Ray actor and in the calling process."""
 
+import gc
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -14,9 +14,15 @@ from raytrainer._checkpoint.resume import Changes
 from raytrainer._comm.group import Group, Rendezvous
 from raytrainer._core.device import is_gpu, peak_memory
 from raytrainer._core.device_errors import diagnosing
+from raytrainer._core.memory_advice import MemorySettings, Stage
 from raytrainer._core.settings import Plan
 from raytrainer._core.storage import Location
-from raytrainer._core.task_errors import as_task_error, missing_column_hint
+from raytrainer._core.task_errors import (
+    as_task_error,
+    is_out_of_host_memory,
+    is_out_of_memory,
+    missing_column_hint,
+)
 from raytrainer._data.feed import View
 from raytrainer._data.loader import Columns
 from raytrainer._data.steps import cut, split_evenly
@@ -24,21 +30,26 @@ from raytrainer._engine import state
 from raytrainer._engine.batches import StepRows
 from raytrainer._engine.engine import Engine
 from raytrainer._engine.likely_mistakes import find_likely_mistakes
+from raytrainer._engine.memory.estimate import MemoryEstimate
+from raytrainer._engine.memory.used_parameters import parameters_in_loss
 from raytrainer._engine.metrics.results import Scores
+from raytrainer._engine.names import parameters_of
+from raytrainer._engine.optim.named import NamedOptimizer
 from raytrainer._engine.profile import Profile, profiling
 from raytrainer._engine.replica import Replica
 from raytrainer._engine.step import StepReport, StepSpec, train_step
 from raytrainer._engine.stopwatch import Stopwatch
 from raytrainer._engine.task import Task
-from raytrainer._worker.activity import ActivityReporter
-from raytrainer._worker.messages import Heartbeat, ProgressReport, StepRange
+from raytrainer._worker.activity import BUILDING, IN_STEP, SAVING, VALIDATING, ActivityReporter, stage_of
+from raytrainer._worker.memory_check import MemoryCheck
+from raytrainer._worker.messages import Heartbeat, Joined, ProgressReport, StepRange
 from raytrainer._worker.model_columns import ModelColumns, find_model_columns
 from raytrainer._worker.rows import TRAIN, RowReader, step_layouts
 from raytrainer._worker.snapshots import HeldSnapshot
 from raytrainer._worker.state_copies import StateCopies
 from raytrainer._worker.task_cache import TaskCache
 
-_BUILDING, _CONFIGURING = "building the task", "setting the task up"
+_CONFIGURING = "setting the task up"
 
 
 class Worker:
@@ -64,6 +75,10 @@ class Worker:
         self._copies = StateCopies(address)
         # Turning snapshots off asks for the least memory, and on a CPU a save's copy would compete with training.
         self._saves_a_copy = snapshots or device.type != "cpu"
+        self._settings = MemorySettings(plan, optimize, is_gpu(device), snapshots, self._offload)
+        self._memory_check = MemoryCheck(self._settings, device, address)
+        self._estimate: MemoryEstimate | None = None
+        self._ran_out_of_memory = False
         self._group = Group()
         self._replica: Replica | None = None
         self._total_steps: int | None = None
@@ -71,7 +86,7 @@ class Worker:
         self._stopwatch = Stopwatch()
         self._reports: deque[StepReport] = deque()
         self._halted_range = self._left_generation = -1
-        self._name, self._activity = "A worker", ActivityReporter(_BUILDING)
+        self._name, self._activity = "A worker", ActivityReporter(BUILDING)
 
     @property
     def engine(self) -> Engine:
@@ -81,7 +96,7 @@ class Worker:
     @contextmanager
     def as_task_error(self) -> Iterator[None]:
         with (
-            as_task_error(lambda: f"{self._name}, {self._activity.doing},", self._hint),
+            as_task_error(lambda: f"{self._name}, {self._activity.doing},", self._hint, self._sharers),
             diagnosing(self._device, lambda: self._group.has_aborted_nccl),
         ):
             yield
@@ -95,13 +110,30 @@ class Worker:
     def warm(self, view: View) -> None:
         self._rows.loaders[TRAIN].warm(view)
 
-    def join(self, at: Rendezvous, total_steps: int | None, head: View) -> dict[str, Any]:
-        """Enter a new group, and return the task's description. The driver has the state loaded next."""
+    def join(self, at: Rendezvous, total_steps: int | None, head: View, sizes: range) -> Joined:
+        """Enter a new group. The driver has the state loaded next.
+
+        A group that is smaller than `sizes` allows, or that lacks the memory, can only write a snapshot to storage.
+        """
         self._enter(at)
+        if at.size < sizes.start:
+            return Joined()
         self._connect_devices()
         self._total_steps, self._head = total_steps, head
-        self._start_engine()
-        return self.engine.description
+        task, optimizers = self._configure()
+        self._estimate = estimate = MemoryEstimate(
+            task,
+            optimizers,
+            self._device,
+            optimize=self._optimize,
+            bitwise=self._plan.bitwise,
+            offload=self._offload,
+        )
+        find_used = partial(self._used_parameters, task, estimate)
+        if shortage := self._memory_check.shortage(estimate, self._group, sizes[-1], find_used):
+            return Joined(shortage=shortage)
+        self._start_engine(task, optimizers)
+        return Joined(self.engine.description, estimate.most_loaded(at.size))
 
     def leave(self, generation: int = -1) -> None:
         """Leave the current group, and also that of `generation` if this call has overtaken its `join`."""
@@ -133,8 +165,8 @@ class Worker:
 
     def take_snapshot(self, number: int, backups: Sequence[int | None]) -> bool:
         """Returns whether the nodes had the memory for it."""
-        self._activity.report("saving its state")
-        return self._copies.take_snapshot(self.engine, number, backups)
+        self._activity.report(SAVING)
+        return self._copies.take_snapshot(self.engine, number, backups, self._step_bytes())
 
     def keep_snapshot(self, number: int | None) -> None:
         self._copies.keep_only(number)
@@ -144,9 +176,9 @@ class Worker:
 
     def begin_save(self, folder: Location, snapshot: HeldSnapshot | None) -> bool:
         """Save a snapshot, or else the live state. Returns False if a node lacked the memory for a copy."""
-        self._activity.report("saving its state")
+        self._activity.report(SAVING)
         if snapshot is None:
-            return self._copies.begin_save(self.engine, folder, copy=self._saves_a_copy)
+            return self._copies.begin_save(self.engine, folder, self._step_bytes(), copy=self._saves_a_copy)
         self._copies.begin_saving_snapshot(snapshot, self._group.rank, folder)
         return True
 
@@ -170,7 +202,7 @@ class Worker:
         with self._rows.read(TRAIN, steps.view, mine) as loaded, profiler as profile:
             for step, (parts, shares) in enumerate(layouts(), steps.step):
                 share = shares[group.rank]
-                self._activity.report(f"in step {step + 1}", steps.view, [parts[index] for index in share])
+                self._activity.report(f"{IN_STEP} {step + 1}", steps.view, [parts[index] for index in share])
                 rows = StepRows(tuple(map(len, parts)), shares, {index: next(loaded) for index in share})
                 spec = StepSpec(step, steps.epoch, steps.undone)
                 report = train_step(engine, spec, rows, lambda: self._halted_range == steps.number)
@@ -195,13 +227,13 @@ class Worker:
 
     def validate(self, name: str, view: View) -> Scores:
         assert self._replica, "the worker has joined no group"
-        self._activity.report("validating")
+        self._activity.report(VALIDATING)
         parts = list(cut(range(view.stop), self._plan.micro_batch_size or self._plan.batch_size))
         share = split_evenly(len(parts), self._group.size)[self._group.rank]
 
         def announced(loaded: Iterator[Columns]) -> Iterator[tuple[int, int, Columns]]:
             for index in share:
-                self._activity.report("validating", view, [parts[index]])
+                self._activity.report(VALIDATING, view, [parts[index]])
                 yield index, len(parts[index]), next(loaded)
 
         with self._rows.read(("valid", name), view, parts[share.start : share.stop]) as loaded:
@@ -236,6 +268,9 @@ class Worker:
             torch.accelerator.synchronize(self._device)
         self._close_replica()  # This frees the optimizer state before NCCL asks for memory.
         self._tasks.reset()
+        if self._ran_out_of_memory:  # The error's traceback may still hold the failed step's tensors.
+            self._ran_out_of_memory = False
+            gc.collect()
         self._group = Group(at.rank, at.size)
         if at.generation <= self._left_generation:
             self.leave()
@@ -252,15 +287,22 @@ class Worker:
 
     def _close_replica(self) -> None:
         replica, self._replica = self._replica, None
+        if isinstance(replica, Engine):
+            self._memory_check.updated |= replica.updated
         if replica:
             replica.close()
 
-    def _start_engine(self) -> None:
-        self._activity.report(_BUILDING)
+    def _configure(self) -> tuple[Task, dict[str, NamedOptimizer]]:
+        self._activity.report(BUILDING)
         self._tasks.task()
         self._activity.report(_CONFIGURING)
+        return self._tasks.configure(self._total_steps, self._sample, offload=self._offload)
+
+    def _start_engine(self, task: Task, optimizers: dict[str, NamedOptimizer]) -> None:
+        self._tasks.has_served = True
         self._replica = Engine(
-            *self._tasks.configure(self._total_steps, self._sample, offload=self._offload),
+            task,
+            optimizers,
             self._plan,
             self._device,
             self._group,
@@ -271,10 +313,13 @@ class Worker:
         )
 
     def _use_initial_weights(self) -> None:
-        if self._tasks.is_reused:
+        rebuilds = self._tasks.is_reused
+        if self._is_fully_sharded:  # Its workers can only start their engines together.
+            rebuilds = any(self._group.share(rebuilds))
+        if rebuilds:
             self._close_replica()
             self._tasks.discard()
-            self._start_engine()
+            self._start_engine(*self._configure())
         self._activity.report("sharing its initial weights")
         self.engine.strategy.share_initial_weights()
 
@@ -282,7 +327,32 @@ class Worker:
         assert self._head, "the worker has joined no group to train"
         return self._rows.first_micro_batch(self._head, self._plan)
 
+    def _used_parameters(self, task: Task, estimate: MemoryEstimate) -> set[str]:
+        if self._is_fully_sharded:  # No forward pass can run before the shards exist.
+            return estimate.trainable
+        replica = Replica(task, self._plan, self._device, self._group, self._stopwatch)
+        return parameters_in_loss(replica, self._sample)
+
+    def _step_bytes(self) -> int:
+        """The host memory that a step takes and gives back: its gradients, and the weights that it gathers."""
+        assert self._estimate, "the worker has joined no group to train"
+        trainable = [name for name, each in parameters_of(self.engine.task).items() if each.requires_grad]
+        needs = self._estimate.by_rank(self._group.size, trainable)[self._group.rank].host
+        return needs.gradients + needs.gathered
+
+    def _stage(self) -> Stage:
+        is_updating = isinstance(self._replica, Engine) and self._replica.is_updating
+        return "state" if is_updating else stage_of(self._activity.doing)
+
+    def _sharers(self) -> int:
+        """The number of workers among which the memory in use was divided."""
+        return 0 if self._stage() == "build" else self._group.size
+
     def _hint(self, error: Exception) -> str | None:
+        if is_out_of_memory(error):
+            self._ran_out_of_memory = True
+            on_host = self._device.type == "cpu" or is_out_of_host_memory(error)
+            return self._settings.advice(self._stage(), self._group.size, on_host=on_host)
         if self._activity.doing == _CONFIGURING and self._total_steps is None and "None" in str(error):
             return (
                 "total_steps is None, since a lazy data set's length is unknown. Set Plan.steps, or pass "

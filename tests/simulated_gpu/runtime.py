@@ -22,6 +22,8 @@ class RuleError(AssertionError):
 class Gpu:
     def __init__(self):
         self.generator = torch.Generator()
+        self.total_memory = 80 << 30
+        """What it reports. No allocation is checked against it."""
         self.error = None
         """Makes the exception that every call raises from now on."""
         self.queue = deque()
@@ -104,7 +106,9 @@ def record_stream(tensor, stream=None):
 
 def _properties(device):
     """Each process has a GPU of its own, unless it was given one as Ray does it."""
-    return SimpleNamespace(uuid=os.environ.get("CUDA_VISIBLE_DEVICES") or os.getpid())
+    return SimpleNamespace(
+        uuid=os.environ.get("CUDA_VISIBLE_DEVICES") or os.getpid(), total_memory=gpu.total_memory
+    )
 
 
 def _empty_cache():
@@ -127,6 +131,7 @@ def install():
         device_count=lambda: 1,
         current_device=lambda: gpu.check() or 0,
         get_device_properties=_properties,
+        get_per_process_memory_fraction=lambda device: 1.0,
         get_device_name=lambda device: "a simulated GPU",
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         manual_seed=gpu.generator.manual_seed,

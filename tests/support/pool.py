@@ -57,6 +57,7 @@ class PoolWorkerGroup:
         workers = context.cluster.workers
         self.min_size, self.max_size = workers if isinstance(workers, tuple) else (workers, workers)
         self.device, self.calls = context.cluster.device, 0
+        self.waits = []
         self._pool, self._faults = pool, list(faults)
         self._spec = {
             "make_task": make_task,
@@ -74,19 +75,21 @@ class PoolWorkerGroup:
     def ranks(self):
         return [RankInfo(f"node {number // 2}", number in self._leaving) for number in self._group]
 
-    def await_workers(self, count, idle):
+    def await_workers(self, count, idle, reason=""):
+        self.waits.append((count, reason))
         self._ready = [number for number in self._ready if number not in self._leaving]
         self._leaving = set()
         self._recruit(count)
 
-    def form(self, total_steps, head):
+    def form(self, total_steps, head, least=1):
         victims = self._strike()
         self._group, self._store = list(self._ready), serve_store(LOOPBACK)
         self._generation, size = self._generation + 1, len(self._group)
         places = [
             Rendezvous(LOOPBACK, self._store.port, self._generation, rank, size) for rank in range(size)
         ]
-        joins = [lambda worker, at=at: worker.join(at, total_steps, head) for at in places]
+        sizes = range(least, self.max_size + 1)
+        joins = [lambda worker, at=at: worker.join(at, total_steps, head, sizes) for at in places]
         return self._ask(dict(zip(self._group, joins, strict=True)), victims)[0]
 
     def wanted_change(self):

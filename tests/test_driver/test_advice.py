@@ -77,7 +77,7 @@ def test_advice_to_change_the_plan_of_a_run_with_checkpoints_says_how_to_accept_
             return super().compute_loss(batch)
 
     run = partial(fit, Hungry, table(), name="run", micro_batch_size=6)
-    with pytest.raises(rt.TaskError, match=r"Lower Plan.micro_batch_size.$"):
+    with pytest.raises(rt.TaskError, match=r"Lower Plan.micro_batch_size .* more memory.$"):
         run()
     with pytest.raises(rt.TaskError, match=r"allow_changes=\['plan.micro_batch_size'\]"):
         run(checkpoint_every=1)

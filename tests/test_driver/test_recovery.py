@@ -175,7 +175,7 @@ def test_a_worker_that_is_told_to_leave_just_before_it_joins_waits_for_nobody():
     store, worker = serve_store("127.0.0.1"), Worker(Noisy, None, torch.device("cpu"), address="127.0.0.1")
     worker.leave(generation=1)
     with pytest.raises(PeerLostError, match="the group was closed"):
-        worker.join(Rendezvous("127.0.0.1", store.port, 1, 0, 2), None, None)
+        worker.join(Rendezvous("127.0.0.1", store.port, 1, 0, 2), None, None, range(1, 3))
 
 
 def test_a_rendezvous_that_was_called_off_is_not_waited_for():

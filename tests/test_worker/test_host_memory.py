@@ -6,9 +6,15 @@ import sys
 import psutil
 import pytest
 
-from raytrainer._worker.host_memory import spare_bytes
+from raytrainer._worker.host_memory import capacities, spare_bytes
 
 MACHINE = {"proc/meminfo": "MemTotal: 1000 kB\nMemAvailable: 600 kB\nHugePages_Total: 0\n"}
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(str(text))
 
 
 def v2(folder, limit, usage):
@@ -41,12 +47,31 @@ def v1(limit, usage):
     ids=["not Linux", "a machine", "no limit", "a container", "a parent's limit", "cgroup v1"],
 )
 def test_the_tightest_limit_counts_less_a_tenth_and_the_page_cache_is_free(tmp_path, files, spare):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(str(text))
+    write(tmp_path, files)
     assert spare_bytes(tmp_path) == spare
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports its limits")
 def test_this_machine_has_a_limit():
     assert 0 < spare_bytes() < psutil.virtual_memory().total
+
+
+SWAPPING = {"proc/meminfo": "MemTotal: 1000 kB\nSwapTotal: 2 kB\n", "proc/self/cgroup": "0::/\n"}
+
+
+@pytest.mark.parametrize(
+    ("files", "sizes"),
+    [
+        ({}, {}),
+        (SWAPPING | v2(".", "max", 4000), {"node": 1002 * 1024}),
+        (SWAPPING | v2(".", 10_000, 4000), {"node": 1002 * 1024, "cgroup": 12_048}),
+        (
+            SWAPPING | v2(".", 10_000, 4000) | {"sys/fs/cgroup/memory.swap.max": 0},
+            {"node": 1002 * 1024, "cgroup": 10_000},
+        ),
+    ],
+    ids=["not Linux", "no limit", "a container", "a container without swap"],
+)
+def test_a_capacity_includes_swap_and_what_is_in_use(tmp_path, files, sizes):
+    write(tmp_path, files)
+    assert {each.kind: each.size for each in capacities(tmp_path) if each.key} == sizes

@@ -10,7 +10,14 @@ from typing import Protocol
 
 import ray
 
-from raytrainer._core.errors import ClusterError, DeviceLostError, MissingDeviceError, UnsharedStorageError
+from raytrainer._core.errors import (
+    ClusterError,
+    DeviceLostError,
+    MissingDeviceError,
+    UnsharedStorageError,
+    WorkerMemoryError,
+)
+from raytrainer._core.memory_advice import Stage
 from raytrainer._core.settings import Cluster
 from raytrainer._data.feed import View
 from raytrainer._ray import internals, runtime
@@ -76,6 +83,10 @@ class ActorPool:
     def available(self) -> list[WorkerHandle]:
         return [worker for worker in self.members if worker.available]
 
+    def memory_advice(self, stage: Stage, workers: int) -> str:
+        """What to try after a worker was killed for the host's memory."""
+        return self._spec.memory_settings.advice(stage, workers, on_host=True)
+
     def update(self) -> dict[WorkerHandle, str]:
         """Poll the workers without blocking. Return those that were lost, each with the cause."""
         self.time.advance()
@@ -90,7 +101,9 @@ class ActorPool:
                 self._check_heartbeat(worker, answered=worker.heartbeat in done)
             except ActorLostError as loss:
                 lost[worker] = str(loss)
-        for worker in lost:
+        for worker, cause in lost.items():
+            if worker.ended_for_memory and worker.starting is not None:
+                raise WorkerMemoryError(f"{cause}. {self.memory_advice('build', self._placement.most)}")
             self._failed_starts += worker.starting is not None
             worker.kill()
         self._end_quarantines()
@@ -99,9 +112,10 @@ class ActorPool:
         self._start_missing()
         return lost
 
-    def await_available(self, count: int, idle: Callable[[], None]) -> None:
+    def await_available(self, count: int, idle: Callable[[], None], reason: str = "") -> None:
+        """`reason` says why the run needs `count` workers, if that is above the cluster's minimum."""
         began, next_notice = self._clock.monotonic(), _FIRST_NOTICE_SECONDS
-        if count > len(self.available) and self.view is not None:
+        if count > len(self.available) and (self.view is not None or reason):
             next_notice = 0
         while True:
             for worker in self.members:
@@ -113,11 +127,12 @@ class ActorPool:
             waited = self._clock.monotonic() - began
             if waited > self._cluster.wait_timeout:
                 raise ClusterError(
-                    f"Gave up after {self._cluster.wait_timeout:g} s. {self._describe_shortage()} Add nodes, lower "
-                    "Cluster.workers or raise Cluster.wait_timeout, then run the same command again."
+                    f"Gave up after {self._cluster.wait_timeout:g} s. {self._describe_shortage(count, reason)} Add "
+                    f"nodes{'' if reason else ', lower Cluster.workers'} or raise Cluster.wait_timeout, then run the "
+                    "same command again."
                 )
             if waited >= next_notice:
-                log.warning("Waiting for workers. %s", self._describe_shortage())
+                log.warning("Waiting for workers. %s", self._describe_shortage(count, reason))
                 next_notice = waited + _NOTICE_SECONDS
             idle()
             self._clock.sleep(0.01)
@@ -239,13 +254,14 @@ class ActorPool:
             if self._own_node in self._draining:
                 self._warn("a notice to the driver's node")
 
-    def _describe_shortage(self) -> str:
+    def _describe_shortage(self, count: int, reason: str) -> str:
         needs, free = self._placement.resources, ray.available_resources()
         reasons = {f" {worker.refusal}" for worker in self.members if worker.refusal}
         if self._quarantined:
             reasons.add(f" The GPUs of {len(self._quarantined)} more have failed.")
         return (
-            f"{len(self.available)} of the {self._placement.least} needed are ready. Each takes "
+            f"{len(self.available)} of the {max(count, self._placement.least)} needed are ready. "
+            "Each takes "
             f"{', '.join(f'{amount:g} {name}' for name, amount in needs.items())}, and the cluster has "
             f"{', '.join(f'{free.get(name, 0):g} {name}' for name in needs)} free."
-        ) + "".join(reasons)
+        ) + "".join([*reasons, f" {reason}".rstrip()])

@@ -21,6 +21,11 @@ class CrashLog:
         for match in filter(None, map(_FATAL.match, lines)):
             self._signals[address, pid] = match[1]
 
+    def was_killed(self, worker: WorkerHandle) -> bool:
+        """Whether it died without a crash report. `how_it_ended` waits for such a report, so call that first."""
+        place = worker.place
+        return worker.died and place is not None and (place.address, str(place.pid)) not in self._signals
+
     def how_it_ended(self, worker: WorkerHandle) -> str:
         if not worker.died or worker.place is None:
             return ""

@@ -53,9 +53,9 @@ class FaultyWorkerGroup(RayWorkerGroup):
         self._on_fault = on_fault
         self._due = deque([*faults, Fault(faults[-1].step + 1, "add", 0)])
 
-    def await_workers(self, count: int, idle: Callable[[], None]) -> None:
+    def await_workers(self, count: int, idle: Callable[[], None], reason: str = "") -> None:
         # Start with two workers, or a late one would cause a regrouping that isn't on the schedule.
-        super().await_workers(count if self._generation else max(count, min(2, self.max_size)), idle)
+        super().await_workers(count if self._generation else max(count, min(2, self.max_size)), idle, reason)
 
     def train(self, steps: StepRange, on_progress: Callable[[ProgressReport], bool]) -> Profile | None:
         if self._due and steps.step >= self._due[0].step:

@@ -6,7 +6,7 @@ from typing import Any
 import ray
 from ray.exceptions import OutOfMemoryError, RayActorError
 
-from raytrainer._core.errors import DeviceLostError, TaskError
+from raytrainer._core.errors import DeviceLostError
 from raytrainer._ray.workers.actor import Failure, WorkerAddress
 from raytrainer._worker.messages import Heartbeat
 
@@ -31,6 +31,8 @@ class WorkerHandle:
     gone: bool = False
     died: bool = False
     """Whether the actor died by itself, rather than being killed by the driver."""
+    ended_for_memory: bool = False
+    """Whether Ray's memory monitor killed it."""
     heartbeat: Any = None
     asked_at: float = 0.0
     """When the last heartbeat was requested, by the pool's `WatchedTime`."""
@@ -53,10 +55,8 @@ class WorkerHandle:
         try:
             value = ray.get(ref)
         except OutOfMemoryError:
-            raise TaskError(
-                f"Ray ended {self}, because its node ran out of memory. Lower Plan.micro_batch_size, or put "
-                "fewer workers on each node."
-            ) from None
+            self.ended_for_memory = True
+            raise ActorLostError(f"Ray ended {self}, because its node ran out of memory") from None
         # This includes "unavailable", since Ray takes about 13 s to declare a node dead.
         except RayActorError:
             self.died |= not self.gone

@@ -9,7 +9,13 @@ import ray
 from raytrainer._checkpoint.format import PartRecord
 from raytrainer._comm.backends import serve_store
 from raytrainer._comm.group import Rendezvous
-from raytrainer._core.errors import DamagedError, NonFiniteUpdateError, PeerLostError, WorkersLostError
+from raytrainer._core.errors import (
+    DamagedError,
+    NonFiniteUpdateError,
+    PeerLostError,
+    WorkerMemoryError,
+    WorkersLostError,
+)
 from raytrainer._core.settings import Cluster
 from raytrainer._core.storage import Location
 from raytrainer._data.feed import View
@@ -20,8 +26,8 @@ from raytrainer._ray.workers.actor_pool import ActorPool
 from raytrainer._ray.workers.crashes import CrashLog
 from raytrainer._ray.workers.handle import ActorLostError, WorkerHandle, finished
 from raytrainer._ray.workers.stall import StallWatch
-from raytrainer._worker.activity import last_activity
-from raytrainer._worker.messages import ProgressReport, StepRange
+from raytrainer._worker.activity import last_activity, stage_of
+from raytrainer._worker.messages import Joined, ProgressReport, StepRange
 from raytrainer._worker.snapshots import HeldSnapshot, RankInfo
 from raytrainer._worker.worker import Worker
 
@@ -32,6 +38,8 @@ _TICK_SECONDS = 0.25  # Each tick takes a millisecond or two from a worker on th
 # Workers that start together get ready together, and one regrouping is enough for them all.
 _GATHER_SECONDS = 1.0
 _MAX_DESCRIBED = 3
+# After these the driver may go on from another state, so the other workers must come free.
+_RECOVERABLE = (DamagedError, NonFiniteUpdateError, WorkerMemoryError)
 
 
 class RayWorkerGroup:
@@ -44,15 +52,16 @@ class RayWorkerGroup:
         self._generation = 0
         self._newcomer_seen: float | None = None
         self._last_lost: list[tuple[int, WorkerHandle, str | None]] = []
+        self._size_at_loss = 0
         self.crashes = CrashLog()
 
     @property
     def ranks(self) -> list[RankInfo]:
         return [RankInfo(worker.place.node, worker.leaving) for worker in self._group if worker.place]
 
-    def await_workers(self, count: int, idle: Callable[[], None]) -> None:
+    def await_workers(self, count: int, idle: Callable[[], None], reason: str = "") -> None:
         self._group = []
-        self._actor_pool.await_available(count, idle)
+        self._actor_pool.await_available(count, idle, reason)
         deadline = time.monotonic() + _GATHER_SECONDS
         while (
             not self._generation
@@ -60,9 +69,9 @@ class RayWorkerGroup:
             and time.monotonic() < deadline
         ):
             time.sleep(0.01)
-            self._actor_pool.await_available(count, idle)
+            self._actor_pool.await_available(count, idle, reason)
 
-    def form(self, total_steps: int | None, head: View) -> dict[str, Any]:
+    def form(self, total_steps: int | None, head: View, least: int = 1) -> Joined:
         self._group, self._newcomer_seen = self._actor_pool.available[: self.max_size], None
         if not self._group:
             raise WorkersLostError("no worker is left")
@@ -71,7 +80,8 @@ class RayWorkerGroup:
         self._store = serve_store(host)  # It runs on the driver, so that any worker may be lost.
         places = [Rendezvous(host, self._store.port, self._generation, rank, size) for rank in range(size)]
         joiners = zip(self._group, places, strict=True)
-        return self._complete({m.actor.call.remote("join", at, total_steps, head): m for m, at in joiners})[0]
+        arguments = total_steps, head, range(least, self.max_size + 1)
+        return self._complete({m.actor.call.remote("join", at, *arguments): m for m, at in joiners})[0]
 
     def wanted_change(self) -> str | None:
         if leaving := [worker for worker in self._group if worker.leaving]:
@@ -128,15 +138,21 @@ class RayWorkerGroup:
         return PartWrites(poll, had_room)
 
     def post_mortem(self) -> str:
-        return "".join(
+        described = self._last_lost[:_MAX_DESCRIBED]
+        ends = "".join(
             f"\nRank {rank} was {doing or 'joining its group'}. {self.crashes.how_it_ended(worker)}".rstrip()
-            for rank, worker, doing in self._last_lost[:_MAX_DESCRIBED]
+            for rank, worker, doing in described
         )
+        killed = [doing for _, worker, doing in described if self.crashes.was_killed(worker)]
+        return f"{ends}\nIf memory ran out: {self._memory_advice(killed[0])}" if killed else ends
 
     def watch(self) -> None:
         lost = self._actor_pool.update()
         if any(worker in self._group for worker in lost):
             self._break(lost)
+
+    def _memory_advice(self, doing: str | None) -> str:
+        return self._actor_pool.memory_advice(stage_of(doing), self._size_at_loss)
 
     def _complete(self, calls: dict[Any, WorkerHandle], tick: Callable[[], None] = lambda: None) -> list[Any]:
         """Wait for the calls' results, watching the workers meanwhile."""
@@ -159,7 +175,7 @@ class RayWorkerGroup:
             self._break({worker: str(loss)})
         except PeerLostError as error:
             self._break({}, f"the workers lost touch with each other ({error})")
-        except (DamagedError, NonFiniteUpdateError):  # The driver goes on from another state.
+        except _RECOVERABLE:
             self._free_survivors({})
             raise
 
@@ -168,7 +184,13 @@ class RayWorkerGroup:
         ranks = {rank: worker for rank, worker in enumerate(self._group) if worker in lost}
         causes = [f"rank {rank}, {lost[worker]}" for rank, worker in ranks.items()]
         self._last_lost = [(rank, worker, last_activity(self._store, rank)) for rank, worker in ranks.items()]
-        self._group = []
+        self._size_at_loss, self._group = len(self._group), []
+        for rank, worker, doing in self._last_lost:
+            if worker.ended_for_memory:  # The same group would only be killed again.
+                raise WorkerMemoryError.in_group_of(
+                    self._size_at_loss,
+                    f"{lost[worker]}. Rank {rank} was {doing or 'joining its group'}. {self._memory_advice(doing)}",
+                )
         raise WorkersLostError("; ".join(causes) or otherwise)
 
     def _free_survivors(self, lost: dict[WorkerHandle, str]) -> None:
@@ -185,7 +207,7 @@ class RayWorkerGroup:
                 worker = busy.pop(ref)
                 try:
                     worker.fetch(ref)  # This raises the user's exception, if that was the first cause.
-                except (PeerLostError, DamagedError, NonFiniteUpdateError):
+                except (PeerLostError, *_RECOVERABLE):
                     pass
                 except ActorLostError as loss:
                     lost.setdefault(worker, str(loss))

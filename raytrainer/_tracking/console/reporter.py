@@ -26,6 +26,7 @@ from raytrainer._driver.history import Point
 from raytrainer._driver.reporter import Outcome, Reporter, RunInfo, StepStatus
 from raytrainer._engine.profile import Profile
 from raytrainer._tracking.console import tables
+from raytrainer._tracking.console.memory_lines import describe_needs
 from raytrainer._tracking.console.progress_line import ProgressLine, counted, duration
 
 _REDRAW_SECONDS, _PLAIN_LINE_SECONDS = 0.25, 10.0
@@ -96,6 +97,8 @@ class ConsoleReporter(Reporter):
             return
         verb = f"Going on from step {info.step:,}" if info.step else "Training"
         self.say(f"{verb} {where} ({info.device}{mode})")
+        for line in describe_needs(info.needs) if info.needs else ():
+            self.say(f"  {line}", "dim")
         if self._console.is_terminal and not self._console.is_dumb_terminal:
             # With `workers=0`, redraw only after a step, so that the line never overwrites a debugger's prompt.
             auto_refresh = self._cluster.workers != 0

@@ -42,6 +42,7 @@ def test_a_row_that_kills_its_worker_is_named_with_the_phase_and_the_end(
         fit(Poisoned, table(600), table(600), workers=workers, shuffle=True, max_restarts=0)
     found = re.search(rf"Rank \d was {phase}( \d+)?, with rows (.*) of the data .*{told}", str(failure.value))
     assert found, str(failure.value)
+    assert ("If memory ran out: Lower Plan.micro_batch_size" in str(failure.value)) == ("killed" in told)
     runs = [[int(edge) for edge in run.split("-")] for run in found[2].split(", ")]
     rows = {row for run in runs for row in range(run[0], run[-1] + 1)}
     assert 460 in rows
