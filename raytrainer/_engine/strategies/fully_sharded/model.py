@@ -9,6 +9,7 @@ from raytrainer._comm.group import Group
 from raytrainer._core.state import Alias, SavedState, State, Want, add_rows
 from raytrainer._core.tensorfile import bytes_of
 from raytrainer._engine.names import weights_of
+from raytrainer._engine.optim.named import NamedOptimizer
 from raytrainer._engine.strategies.fully_sharded.building import placement_of
 from raytrainer._engine.strategies.fully_sharded.gatherer import Gatherer
 from raytrainer._engine.strategies.fully_sharded.units import (
@@ -48,7 +49,7 @@ class ShardedModel:
                 large[name].data = large[name].detach().to(device)
         sharded = {name: each for name, each in large.items() if name not in self.staying_whole}
         units = find_units(task, sharded, divide_compiled=not bitwise)
-        owners = _sole_owners([unit.names for unit in units], sharded, unsliced, group.size)
+        owners = sole_owners([unit.names for unit in units], sharded, unsliced, group.size)
         self._initial = {name: each.detach() for name, each in sharded.items() if group.rank == 0}
         self.weights = {
             name: ShardedWeight(name, each, owners.get(name), group.rank, group.size)
@@ -103,7 +104,13 @@ class ShardedModel:
         return state
 
 
-def _sole_owners(
+def unsliced_ids(optimizers: Iterable[NamedOptimizer], *, bitwise: bool) -> set[int]:
+    """The parameters that must be updated whole. Fused kernels round differently at the end of a slice."""
+    whole_only = [named for named in optimizers if bitwise or named.shard_by != "element"]
+    return {id(parameter) for named in whole_only for parameter in named.parameters}
+
+
+def sole_owners(
     units: Iterable[Iterable[str]],
     parameters: Mapping[str, nn.Parameter],
     unsliced: Collection[int],

@@ -11,7 +11,7 @@ from raytrainer._core.errors import TaskError
 from raytrainer._core.state import SavedState, State
 from raytrainer._engine.optim.named import NamedOptimizer
 from raytrainer._engine.strategies.base import Gradients, Reduced, Reduction
-from raytrainer._engine.strategies.fully_sharded.model import ShardedModel
+from raytrainer._engine.strategies.fully_sharded.model import ShardedModel, unsliced_ids
 from raytrainer._engine.strategies.fully_sharded.weight import ShardedWeight
 from raytrainer._engine.strategies.owners import Shard
 from raytrainer._engine.strategies.replicated.owned_optimizers import sparse_weights
@@ -32,13 +32,11 @@ class FullyShardedStrategy(ReplicatedStrategy):
         bitwise: bool,
         offload: bool,
     ) -> None:
-        # Fused kernels round differently at the end of a slice, so bitwise runs own whole tensors.
-        whole_only = [named for named in optimizers.values() if bitwise or named.shard_by != "element"]
         self._model = model = ShardedModel(
             task,
             group,
             bitwise=bitwise,
-            unsliced={id(parameter) for named in whole_only for parameter in named.parameters},
+            unsliced=unsliced_ids(optimizers.values(), bitwise=bitwise),
             sparse=sparse_weights(task, optimizers.values()),
         )
         apart: dict[Shard, torch.Tensor | None] = {
@@ -46,7 +44,13 @@ class FullyShardedStrategy(ReplicatedStrategy):
             for weight in model.weights.values()
             for shard in weight.shards
         }
-        super().__init__(task, optimizers, group, sharded=True, bitwise=bitwise, apart=apart, offload=offload)
+        try:
+            super().__init__(
+                task, optimizers, group, sharded=True, bitwise=bitwise, apart=apart, offload=offload
+            )
+        except BaseException:  # After a lack of memory, the task may serve a larger group.
+            self.close()
+            raise
 
     @property
     def sharded_names(self) -> Collection[str]:
