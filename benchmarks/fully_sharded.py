@@ -1,7 +1,7 @@
 """Fully sharded training beside FSDP2: memory, the time of a step, and the time that a kill costs.
 
-A decoder of 100M parameters trains with fused AdamW on 4 CPU workers over TCP. Both sides have our allocator
-settings, and both release a block's weights after its forward pass.
+A decoder of 100M parameters trains with fused AdamW on 4 CPU workers over TCP. Both sides have the same
+allocator settings, and both release a block's weights after its forward pass.
 """
 
 import os
@@ -19,9 +19,17 @@ import raytrainer as rt
 from support.processes import wait_until
 
 WORK, TINY, WORKERS = "100M decoder", "tiny decoder", 4
-OURS: Contender = {"script": "ours", "optimize": "fully_sharded", "env": {"RAYTRAINER_SHARED_MEMORY": "0"}}
-FSDP2: Contender = {"script": "plain_torch", "kind": "fsdp, resharding", "keep_memory": True}
-UNMAPPING = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}
+OURS: Contender = {"script": "ours", "optimize": "fully_sharded"}
+FSDP2: Contender = {"script": "plain_torch", "kind": "fsdp, resharding"}
+# What glibc does with freed memory. The first is our default in this mode, and the second in the others.
+ALLOCATORS = {
+    "unmapped": {"MALLOC_MMAP_THRESHOLD_": 128 << 10},
+    "kept": {
+        "MALLOC_MMAP_THRESHOLD_": 32 << 20,
+        "MALLOC_TRIM_THRESHOLD_": 1 << 30,
+        "MALLOC_TOP_PAD_": 64 << 20,
+    },
+}
 
 
 def peak_bytes(scratch: Path, contender: Contender, work: str) -> float:
@@ -40,12 +48,8 @@ def memory(scratch: Path) -> dict[str, dict[str, float]]:
         "raytrainer": OURS | {"snapshots": False, "checkpoint_every": 3},
         "FSDP2": FSDP2,
     }.items():
-        unmapping = contender | {"env": contender.get("env", {}) | UNMAPPING}
-        idle = peak_bytes(scratch, unmapping, TINY)
-        rows[name] = {
-            "Freed memory is unmapped": (peak_bytes(scratch, unmapping, WORK) - idle) / parameters,
-            "Freed memory is kept": (peak_bytes(scratch, contender, WORK) - idle) / parameters,
-        }
+        idle, peak = (peak_bytes(scratch, contender, work) for work in (TINY, WORK))
+        rows[name] = {"Bytes a parameter": (peak - idle) / parameters, "MiB": peak / 2**20}
     return rows
 
 
@@ -89,16 +93,24 @@ def recovery(scratch: Path, repeats: int) -> dict[str, dict[str, object]]:
     }
 
 
-def main(part: Literal["memory", "speed", "recovery"] = "speed", repeats: int = 3) -> None:
+def main(
+    part: Literal["memory", "speed", "recovery"] = "speed",
+    allocator: Literal["unmapped", "kept"] = "unmapped",
+    repeats: int = 3,
+) -> None:
     """Compares fully sharded training with FSDP2. Needs Linux, and 12 GB.
 
     Args:
         part: What to measure.
+        allocator: What glibc does with freed memory, on both sides.
     """
-    report = Report(f"fully_sharded_{part}")
+    os.environ.update(
+        {name: str(value) for name, value in ALLOCATORS[allocator].items()}, RAYTRAINER_SHARED_MEMORY="0"
+    )
+    report = Report(f"fully_sharded_{part}_{allocator}")
     with scratch_folder() as scratch:
         if part == "memory":
-            report.table(f"Bytes a parameter over {WORKERS} workers", memory(scratch))
+            report.table(f"Peak over {WORKERS} workers", memory(scratch))
         elif part == "speed":
             report.table("Micro-batches a worker", speed(scratch, repeats))
         else:

@@ -17,13 +17,10 @@ from plain_torch import backward
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 
-from raytrainer._worker.allocator import keep_freed_memory
-
 SAVED_STEP = 2
 
 
 def train(work: str, file: str, folder: str, workers: int) -> None:
-    keep_freed_memory()
     torch.set_num_threads(1)
     rank, attempt = int(os.environ["RANK"]), os.environ["TORCHELASTIC_RESTART_COUNT"]
     dist.init_process_group("gloo", f"file://{folder}/store-{attempt}", rank=rank, world_size=workers)

@@ -19,7 +19,7 @@ from raytrainer._core.task_errors import as_task_error
 from raytrainer._core.working_dir import adopt_import_paths, import_paths
 from raytrainer._engine.task import Task
 from raytrainer._ray.placement import Placement
-from raytrainer._worker.allocator import keep_freed_memory
+from raytrainer._worker.allocator import keep_freed_memory, unmap_freed_memory
 
 
 def pickle_task(make_task: Callable[[], Task]) -> bytes:
@@ -62,7 +62,11 @@ class WorkerSpec:
         adopt_import_paths(self.import_paths)
         with as_task_error(lambda: f"The worker on {ray.util.get_node_ip_address()}, importing the task,"):
             make_task = ray.cloudpickle.loads(self.pickled_task)
-        keep_freed_memory()
         self.numerics.adopt()
         torch.set_num_threads(self.placement.threads)
-        return make_task, choose_device(self.placement.device)
+        device = choose_device(self.placement.device)
+        if self.optimize == "fully_sharded" and device.type == "cpu":
+            unmap_freed_memory()
+        else:
+            keep_freed_memory()
+        return make_task, device

@@ -1,6 +1,5 @@
 """A fully sharded model trains on workers that have less memory than its weights alone would take."""
 
-import ctypes
 import re
 import resource
 import sys
@@ -14,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import raytrainer as rt
+from raytrainer._worker.allocator import unmap_freed_memory
 from support.plain import curve, plain_loop
 from support.pool import Fault, Pool
 from support.tasks import table
@@ -49,7 +49,7 @@ def status_bytes(field):
 
 def cap(_):
     """Only private memory can be capped, so the tests also check the peak, which counts mapped files too."""
-    ctypes.CDLL(None).mallopt(-3, 1 << 20)  # Freed tensors are unmapped.
+    unmap_freed_memory()
     resource.setrlimit(resource.RLIMIT_DATA, (status_bytes("VmData") + WEIGHTS, resource.RLIM_INFINITY))
     torch.memory_at_start = status_bytes("VmRSS")
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 
 from raytrainer._comm.group import Group, Work
+from raytrainer._core.device import is_gpu
 from raytrainer._engine.strategies.base import Gradients
 from raytrainer._engine.strategies.fully_sharded.gradient_sums import GradientSum, RunningSum, TreeSum
 from raytrainer._engine.strategies.fully_sharded.transfers import GradientTransfer, start_gather, start_reduce
@@ -49,8 +50,10 @@ class Coordinator:
         self._ready: dict[str, torch.Tensor] = {}
         self._in_flight = deque[tuple[GradientTransfer, int]]()
         self._sums = defaultdict[ShardedWeight, GradientSum](TreeSum if bitwise else RunningSum)
-        # Gradients are handed in and freed about a block at a time.
-        self._budget = max(sum(weight.layout.nbytes for weight in unit) for unit in units[1:] or units)
+        # Gradients are handed in, and awaited, once they exceed this. On a GPU they queue behind the gather of a
+        # whole block, so with less the next kernels would wait.
+        block = max(sum(weight.layout.nbytes for weight in unit) for unit in units[1:] or units)
+        self._budget = block if any(is_gpu(each.device) for each in self._weights.values()) else block // 4
 
     def request(self, units: Collection[int]) -> dict[int, Gather]:
         """Start to gather these units, and to send the gradients that are ready."""

@@ -14,6 +14,7 @@ from raytrainer._engine.names import around_calls, never_compiled
 from raytrainer._engine.strategies.base import Gradients
 from raytrainer._engine.strategies.fully_sharded.absent import absent_parameter_class
 from raytrainer._engine.strategies.fully_sharded.coordinator import Coordinator, Gather
+from raytrainer._engine.strategies.fully_sharded.flat_buffers import FlatBuffers
 from raytrainer._engine.strategies.fully_sharded.saved_tensors import saving_references
 from raytrainer._engine.strategies.fully_sharded.weight import ShardedWeight
 from raytrainer._engine.strategies.fully_sharded.write_check import WriteCheck
@@ -35,10 +36,11 @@ class Gatherer:
         units: Sequence[Sequence[ShardedWeight]],
         modules: Sequence[nn.Module | None],
         group: Group,
+        buffers: FlatBuffers,
         *,
         bitwise: bool,
     ) -> None:
-        self._units, self._group, self._bitwise = units, group, bitwise
+        self._units, self._group, self._buffers, self._bitwise = units, group, buffers, bitwise
         self._unit_of = {weight: number for number, unit in enumerate(units) for weight in unit}
         self._by_id = {id(weight.parameter): weight for weight in self._unit_of}
         self._by_storage: dict[int, ShardedWeight] = {}
@@ -63,6 +65,7 @@ class Gatherer:
         self._arriving.clear()
         for weight in self._unit_of:
             weight.close()
+        self._buffers.clear()
 
     # Forward and backward passes
 
@@ -85,6 +88,7 @@ class Gatherer:
                 gradients |= coordinator.finish()
             finally:
                 self._coordinator = None
+                self._buffers.clear()  # The next pass needs the room of the gradients for its activations.
             self._write_check.end_series()
 
     @contextmanager
@@ -147,6 +151,7 @@ class Gatherer:
             for weight in self._unit_of:
                 weight.keep_changes()
             self._make_absent(range(len(self._units)))
+            self._buffers.clear()
 
     # What asks for a unit
 

@@ -11,6 +11,7 @@ from raytrainer._core.tensorfile import bytes_of
 from raytrainer._engine.names import weights_of
 from raytrainer._engine.optim.named import NamedOptimizer
 from raytrainer._engine.strategies.fully_sharded.building import placement_of
+from raytrainer._engine.strategies.fully_sharded.flat_buffers import FlatBuffers
 from raytrainer._engine.strategies.fully_sharded.gatherer import Gatherer
 from raytrainer._engine.strategies.fully_sharded.units import (
     find_units,
@@ -38,7 +39,7 @@ class ShardedModel:
         unsliced: Collection[int] = (),
         sparse: Collection[int] = (),
     ) -> None:
-        self._task, self._group = task, group
+        self._task, self._group, buffers = task, group, FlatBuffers()
         large = large_parameters(task)
         reasons = {name: "its gradient is sparse" for name, each in large.items() if id(each) in sparse}
         shares = group.share(reasons_to_stay_whole(task) | reasons)
@@ -52,7 +53,7 @@ class ShardedModel:
         owners = sole_owners([unit.names for unit in units], sharded, unsliced, group.size)
         self._initial = {name: each.detach() for name, each in sharded.items() if group.rank == 0}
         self.weights = {
-            name: ShardedWeight(name, each, owners.get(name), group.rank, group.size)
+            name: ShardedWeight(name, each, owners.get(name), group.rank, group.size, buffers)
             for name, each in sharded.items()
         }
         by_id = {id(weight.parameter): weight for weight in self.weights.values()}
@@ -61,7 +62,9 @@ class ShardedModel:
         self.names = {*self.weights, *self._entries}
         """Every name that a sharded weight has. A tied one has several in the state dict."""
         self._units = [[self.weights[name] for name in unit.names] for unit in units]
-        self.gatherer = Gatherer(self._units, [unit.module for unit in units], group, bitwise=bitwise)
+        self.gatherer = Gatherer(
+            self._units, [unit.module for unit in units], group, buffers, bitwise=bitwise
+        )
 
     def share_initial_weights(self) -> None:
         """Fill the shards from rank 0's constructor, since another worker's may have drawn other values."""

@@ -9,6 +9,7 @@ from torch import nn
 from raytrainer._core.errors import TaskError
 from raytrainer._engine.strategies.fully_sharded.absent import placeholder_like
 from raytrainer._engine.strategies.fully_sharded.building import placement_of, unfilled_like
+from raytrainer._engine.strategies.fully_sharded.flat_buffers import FlatBuffers
 from raytrainer._engine.strategies.owners import Shard
 
 
@@ -18,7 +19,16 @@ class ShardedWeight:
     Values travel as flat tensors in memory order. The last ranks' runs are padded, as NCCL wants equal sizes.
     """
 
-    def __init__(self, name: str, parameter: nn.Parameter, owner: int | None, rank: int, size: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        parameter: nn.Parameter,
+        owner: int | None,
+        rank: int,
+        size: int,
+        buffers: FlatBuffers,
+    ) -> None:
+        self._buffers = buffers
         self.name, self.parameter, self.owner = name, parameter, owner
         self.layout, self.device = (
             torch.empty_like(parameter.detach(), device="meta"),
@@ -52,7 +62,7 @@ class ShardedWeight:
         return values.as_strided([values.numel()], [1])
 
     def new_flat(self, numel: int) -> torch.Tensor:
-        return torch.empty(numel, dtype=self.layout.dtype, device=self.device)
+        return self._buffers.empty(numel, self.layout.dtype, self.device)
 
     def part(self, flat: torch.Tensor, shard: Shard) -> torch.Tensor:
         """A shard's elements in a flat tensor of the whole."""
