@@ -16,6 +16,8 @@ from raytrainer._core.state import Key, Want
 from raytrainer._core.tensorfile import bytes_of, fresh_memory, header_of
 from raytrainer._worker.snapshots import HeldSnapshot
 
+_ALIGNMENT = 64
+
 
 class _Read(NamedTuple):
     extent: Extent
@@ -38,18 +40,20 @@ class SnapshotReader:
         return self._index.shape(key)
 
     def fetch(self, wanted: Sequence[Want], into: Mapping[Want, torch.Tensor] = {}) -> dict[Want, Any]:
-        tensors, reads = {}, {}
-        for want in wanted:
-            if (saved := self._index.locate(want)) is None:
-                continue
-            live = into.get(want)
-            fits = live is not None and (live.dtype, live.shape) == (saved.dtype, saved.shape)
-            # For a contiguous CPU tensor this is no copy.
-            tensor = tensors[want] = into[want].detach().cpu().contiguous() if fits else _empty(saved)
-            memory = bytes_of(tensor)
+        located = {want: saved for want in wanted if (saved := self._index.locate(want))}
+        # For a contiguous CPU tensor this is no copy.
+        live = {
+            want: into[want].detach().cpu().contiguous()
+            for want, saved in located.items()
+            if want in into and (into[want].dtype, into[want].shape) == (saved.dtype, saved.shape)
+        }
+        tensors = live | _allocate({want: saved for want, saved in located.items() if want not in live})
+        reads = {}
+        for want, saved in located.items():
+            memory = bytes_of(tensor := tensors[want])
             for extent in saved.extents:
                 # With this key, a tied weight is read only once.
-                reads[extent, tensor.data_ptr()] = _Read(extent, memory[: extent.size], compare=fits)
+                reads[extent, tensor.data_ptr()] = _Read(extent, memory[: extent.size], compare=want in live)
                 memory = memory[extent.size :]
         self._transport.fill(list(reads.values()))
         return tensors | self._index.fetch([want for want in wanted if want not in tensors])
@@ -98,9 +102,16 @@ class _Transport:
         return self._parts[extent.part][extent.start : extent.stop]
 
 
-def _empty(saved: TensorExtents) -> torch.Tensor:
-    memory = fresh_memory(sum(extent.size for extent in saved.extents))
-    return torch.frombuffer(memory, dtype=saved.dtype).view(saved.shape)
+def _allocate(located: Mapping[Want, TensorExtents]) -> dict[Want, torch.Tensor]:
+    """The tensors lie in one allocation, which is large enough for huge pages. Faults cost more than the copy."""
+    sizes = [sum(extent.size for extent in saved.extents) for saved in located.values()]
+    memory = np.empty(sum(sizes) + _ALIGNMENT * len(sizes), np.uint8)
+    tensors = {}
+    for (want, saved), size in zip(located.items(), sizes, strict=True):
+        start = -memory.ctypes.data % _ALIGNMENT
+        tensors[want] = torch.frombuffer(memory[start : start + size], dtype=saved.dtype).view(saved.shape)
+        memory = memory[start + size :]
+    return tensors
 
 
 def _digest(content: memoryview) -> str:

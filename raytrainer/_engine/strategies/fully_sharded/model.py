@@ -61,10 +61,8 @@ class ShardedModel:
         self._entries = {name: by_id[id(value)] for name, value in entries.items() if id(value) in by_id}
         self.names = {*self.weights, *self._entries}
         """Every name that a sharded weight has. A tied one has several in the state dict."""
-        self._units = [[self.weights[name] for name in unit.names] for unit in units]
-        self.gatherer = Gatherer(
-            self._units, [unit.module for unit in units], group, buffers, bitwise=bitwise
-        )
+        weights = [[self.weights[name] for name in unit.names] for unit in units]
+        self.gatherer = Gatherer(weights, [unit.module for unit in units], group, buffers, bitwise=bitwise)
 
     def share_initial_weights(self) -> None:
         """Fill the shards from rank 0's constructor, since another worker's may have drawn other values."""
@@ -85,14 +83,14 @@ class ShardedModel:
         self._initial.clear()
         fitting = load_weights(self._task, saved, strict, apart=self._entries)
         names = {self._entries[name]: name for name in fitting if name in self._entries}
-        for unit in self._units:  # Going unit by unit bounds the memory that reading takes.
-            targets: dict[Want, torch.Tensor] = {
-                (("model", names[weight]), weight.own_shard.rows): weight.own
-                for weight in unit
-                if weight.own_shard and weight in names
-            }
-            for want, value in saved.fetch(list(targets), into=targets).items():
-                targets[want].copy_(value)
+        targets: dict[Want, torch.Tensor] = {
+            (("model", name), weight.own_shard.rows): weight.own
+            for weight, name in names.items()
+            if weight.own_shard
+        }
+        values = saved.fetch(list(targets), into=targets)
+        for want, target in targets.items():
+            target.copy_(values.pop(want))
 
     def capture(self) -> State:
         """This worker's shards, under the names that the other modes save them by."""
