@@ -58,7 +58,7 @@ def speed(scratch: Path, repeats: int) -> dict[str, dict[str, object]]:
     for accumulate in (1, 4):
         options = {"work": WORK, "workers": WORKERS, "accumulate": accumulate, "head_start": 3}
         contenders = {"raytrainer": OURS | options | {"snapshots": False}, "FSDP2": FSDP2 | options}
-        timings = take_turns(scratch, contenders, repeats, turn_seconds=4.0 * accumulate**0.5)
+        timings = take_turns(scratch, contenders, repeats, turn_seconds=5.0 * accumulate)
         check_same_loss({name: timing.loss for name, timing in timings.items()}, 0.005)
         ours, theirs = (timing.milliseconds for timing in timings.values())
         rows[str(accumulate)] = {
