@@ -30,24 +30,19 @@ from raytrainer._engine import state
 from raytrainer._engine.batches import StepRows
 from raytrainer._engine.engine import Engine
 from raytrainer._engine.likely_mistakes import find_likely_mistakes
-from raytrainer._engine.memory.estimate import MemoryEstimate
-from raytrainer._engine.memory.used_parameters import parameters_in_loss
 from raytrainer._engine.metrics.results import Scores
-from raytrainer._engine.names import parameters_of
-from raytrainer._engine.optim.named import NamedOptimizer
 from raytrainer._engine.profile import Profile, profiling
 from raytrainer._engine.replica import Replica
 from raytrainer._engine.step import StepReport, StepSpec, train_step
 from raytrainer._engine.stopwatch import Stopwatch
 from raytrainer._engine.task import Task
 from raytrainer._worker.activity import BUILDING, IN_STEP, SAVING, VALIDATING, ActivityReporter, stage_of
-from raytrainer._worker.memory_check import MemoryCheck
-from raytrainer._worker.messages import Heartbeat, Joined, ProgressReport, StepRange
+from raytrainer._worker.engine_builder import EngineBuilder
+from raytrainer._worker.messages import Heartbeat, Joined, ProgressReport, Shortage, StepRange
 from raytrainer._worker.model_columns import ModelColumns, find_model_columns
 from raytrainer._worker.rows import TRAIN, RowReader, step_layouts
 from raytrainer._worker.snapshots import HeldSnapshot
 from raytrainer._worker.state_copies import StateCopies
-from raytrainer._worker.task_cache import TaskCache
 
 _CONFIGURING = "setting the task up"
 
@@ -66,24 +61,23 @@ class Worker:
         offload_optimizer: bool = False,
         address: str = "",
     ) -> None:
-        self._plan, self._device, self._optimize, self._address = plan, device, optimize, address
+        self._plan, self._device, self._address = plan, device, address
         self._is_fully_sharded = optimize == "fully_sharded"
         # The memory of a CPU or of Apple's MPS is the host's already.
-        self._offload = offload_optimizer and is_gpu(device)
-        self._tasks = TaskCache(make_task, plan, device, in_files=self._is_fully_sharded)
+        offload = offload_optimizer and is_gpu(device)
+        self._settings = MemorySettings(plan, optimize, is_gpu(device), snapshots, offload)
+        self._stopwatch = Stopwatch()
+        self._builder = EngineBuilder(make_task, self._settings, device, address, self._stopwatch)
+        self._tasks = self._builder.tasks
         self._rows = RowReader(lambda: self._group.check_open())
         self._copies = StateCopies(address)
         # Turning snapshots off asks for the least memory, and on a CPU a save's copy would compete with training.
         self._saves_a_copy = snapshots or device.type != "cpu"
-        self._settings = MemorySettings(plan, optimize, is_gpu(device), snapshots, self._offload)
-        self._memory_check = MemoryCheck(self._settings, device, address)
-        self._estimate: MemoryEstimate | None = None
         self._ran_out_of_memory = False
         self._group = Group()
         self._replica: Replica | None = None
         self._total_steps: int | None = None
         self._head: View | None = None
-        self._stopwatch = Stopwatch()
         self._reports: deque[StepReport] = deque()
         self._halted_range = self._left_generation = -1
         self._name, self._activity = "A worker", ActivityReporter(BUILDING)
@@ -120,20 +114,12 @@ class Worker:
             return Joined()
         self._connect_devices()
         self._total_steps, self._head = total_steps, head
-        task, optimizers = self._configure()
-        self._estimate = estimate = MemoryEstimate(
-            task,
-            optimizers,
-            self._device,
-            optimize=self._optimize,
-            bitwise=self._plan.bitwise,
-            offload=self._offload,
-        )
-        find_used = partial(self._used_parameters, task, estimate)
-        if shortage := self._memory_check.shortage(estimate, self._group, sizes[-1], find_used):
-            return Joined(shortage=shortage)
-        self._start_engine(task, optimizers)
-        return Joined(self.engine.description, estimate.most_loaded(at.size))
+        self._build_task()
+        built = self._builder.build(self._group, total_steps, self._sample, most=sizes[-1])
+        if isinstance(built, Shortage):
+            return Joined(shortage=built)
+        self._replica = built
+        return Joined(built.description, self._builder.needs(at.size))
 
     def leave(self, generation: int = -1) -> None:
         """Leave the current group, and also that of `generation` if this call has overtaken its `join`."""
@@ -166,7 +152,7 @@ class Worker:
     def take_snapshot(self, number: int, backups: Sequence[int | None]) -> bool:
         """Returns whether the nodes had the memory for it."""
         self._activity.report(SAVING)
-        return self._copies.take_snapshot(self.engine, number, backups, self._step_bytes())
+        return self._copies.take_snapshot(self.engine, number, backups, self._builder.step_bytes(self.engine))
 
     def keep_snapshot(self, number: int | None) -> None:
         self._copies.keep_only(number)
@@ -178,7 +164,9 @@ class Worker:
         """Save a snapshot, or else the live state. Returns False if a node lacked the memory for a copy."""
         self._activity.report(SAVING)
         if snapshot is None:
-            return self._copies.begin_save(self.engine, folder, self._step_bytes(), copy=self._saves_a_copy)
+            return self._copies.begin_save(
+                self.engine, folder, self._builder.step_bytes(self.engine), copy=self._saves_a_copy
+            )
         self._copies.begin_saving_snapshot(snapshot, self._group.rank, folder)
         return True
 
@@ -288,29 +276,14 @@ class Worker:
     def _close_replica(self) -> None:
         replica, self._replica = self._replica, None
         if isinstance(replica, Engine):
-            self._memory_check.updated |= replica.updated
+            self._builder.note_updates(replica)
         if replica:
             replica.close()
 
-    def _configure(self) -> tuple[Task, dict[str, NamedOptimizer]]:
+    def _build_task(self) -> None:
         self._activity.report(BUILDING)
         self._tasks.task()
         self._activity.report(_CONFIGURING)
-        return self._tasks.configure(self._total_steps, self._sample, offload=self._offload)
-
-    def _start_engine(self, task: Task, optimizers: dict[str, NamedOptimizer]) -> None:
-        self._tasks.has_served = True
-        self._replica = Engine(
-            task,
-            optimizers,
-            self._plan,
-            self._device,
-            self._group,
-            optimize=self._optimize,
-            offload=self._offload,
-            total_steps=self._total_steps,
-            stopwatch=self._stopwatch,
-        )
 
     def _use_initial_weights(self) -> None:
         rebuilds = self._tasks.is_reused
@@ -319,26 +292,14 @@ class Worker:
         if rebuilds:
             self._close_replica()
             self._tasks.discard()
-            self._start_engine(*self._configure())
+            self._build_task()
+            self._replica = self._builder.build_anew(self._group, self._total_steps, self._sample)
         self._activity.report("sharing its initial weights")
         self.engine.strategy.share_initial_weights()
 
     def _sample(self) -> Columns:
         assert self._head, "the worker has joined no group to train"
         return self._rows.first_micro_batch(self._head, self._plan)
-
-    def _used_parameters(self, task: Task, estimate: MemoryEstimate) -> set[str]:
-        if self._is_fully_sharded:  # No forward pass can run before the shards exist.
-            return estimate.trainable
-        replica = Replica(task, self._plan, self._device, self._group, self._stopwatch)
-        return parameters_in_loss(replica, self._sample)
-
-    def _step_bytes(self) -> int:
-        """The host memory that a step takes and gives back: its gradients, and the weights that it gathers."""
-        assert self._estimate, "the worker has joined no group to train"
-        trainable = [name for name, each in parameters_of(self.engine.task).items() if each.requires_grad]
-        needs = self._estimate.by_rank(self._group.size, trainable)[self._group.rank].host
-        return needs.gradients + needs.gathered
 
     def _stage(self) -> Stage:
         is_updating = isinstance(self._replica, Engine) and self._replica.is_updating

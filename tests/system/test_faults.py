@@ -62,19 +62,23 @@ def fit_in(folder, task, train, callbacks=(), **settings):
     return rt.fit(partial(task, folder), train, VALID, callbacks=callbacks, **settings)
 
 
-@pytest.fixture(scope="module")
-def calm(tmp_path_factory):
+def calm_run(tmp_path_factory, task):
     """The uninterrupted run, in this process."""
     folder = tmp_path_factory.mktemp("calm")
     (folder / "hurry").touch()
-    return fit_in(folder, Unhurried, TRAIN)
+    return fit_in(folder, task, TRAIN)
+
+
+@pytest.fixture(scope="module")
+def calm(tmp_path_factory):
+    return calm_run(tmp_path_factory, Unhurried)
 
 
 @pytest.fixture
 def play(tmp_path, monkeypatch, calm):
     """Run under a script of faults, compare with the calm run, and give the recoveries."""
 
-    def play(script, *, task=Unhurried, train=TRAIN, **cluster):
+    def play(script, *, task=Unhurried, train=TRAIN, calm=calm, **cluster):
         director = Director(script, tmp_path, monkeypatch)
         result = fit_in(tmp_path, task, train, [director], **cluster)
         assert director.finished
@@ -117,6 +121,29 @@ def test_killed_workers_and_a_lost_node_cost_a_few_steps_and_no_surviving_proces
     killed, grown, lost = recoveries[-3:]
     assert ("rank 0" in killed.cause, "rank 0" in lost.cause, grown.steps_replayed) == (True, True, 0)
     assert 0 < killed.step < lost.step  # no checkpoint was due yet, so they went on from memory
+
+
+@pytest.mark.slow
+def test_a_fully_sharded_run_goes_on_from_memory_after_a_node_with_two_workers_is_lost(
+    nodes, play, tmp_path_factory
+):
+    class Wider(Unhurried):
+        def __init__(self, signals):
+            super().__init__(signals)
+            self.net[4] = torch.nn.Sequential(*map(torch.nn.Linear, (16, 320, 320, 320), (320, 320, 320, 3)))
+
+    lost, _ = nodes.add(cpus=2), nodes.add(cpus=2)
+
+    def script(run):
+        yield lambda event: len(run.workers) == 4
+        yield run.steps()
+        lost.kill()
+        yield run.size(2)
+        yield run.steps(2)
+
+    calm = calm_run(tmp_path_factory, Wider)
+    recovery = play(script, task=Wider, calm=calm, workers=(2, 4), optimize="fully_sharded")[-1]
+    assert (recovery.workers_after, recovery.step > 0) == (2, True)
 
 
 def test_a_run_grows_and_drains_without_losing_a_step(nodes, play):

@@ -94,6 +94,26 @@ def test_it_starts_from_the_weights_of_one_process(capped, fit, checkpointed, se
     assert_never_held_the_weights(fit)
 
 
+@pytest.mark.slow
+def test_it_loads_with_from_pretrained_and_converts_the_type(capped, fit, tmp_path):
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=64, n_positions=4, n_embd=512, n_layer=27, n_head=4)
+    config.bos_token_id = config.eos_token_id = None
+    transformers.GPT2Model(config).bfloat16().save_pretrained(tmp_path / "gpt2")
+
+    class Pretrained(Deep):
+        def __init__(self):
+            rt.Task.__init__(self)
+            self.model = transformers.GPT2Model.from_pretrained(tmp_path / "gpt2", dtype=torch.float32)
+            assert sum(each.nbytes for each in self.parameters()) > WEIGHTS
+
+        def compute_loss(self, batch):
+            return F.cross_entropy(self.model(batch["id"][:, None]).last_hidden_state[:, 0, :3], batch["y"])
+
+    assert capped(Pretrained, DATA).steps == 2
+
+
 def test_the_same_workers_can_not_train_it_with_whole_weights(capped):
     with pytest.raises(rt.Error, match="memory"):
         capped(Deep, DATA, optimize="sharded")
