@@ -94,7 +94,7 @@ def recovery(scratch: Path, repeats: int) -> dict[str, dict[str, object]]:
 
 
 def main(
-    part: Literal["memory", "speed", "recovery"] = "speed",
+    part: Literal["memory", "speed", "recovery"] = "memory",
     allocator: Literal["unmapped", "kept"] = "unmapped",
     repeats: int = 3,
 ) -> None:
