@@ -49,7 +49,8 @@ def around_calls(
 ) -> Callable[[], None]:
     """Run two functions around each call of a module, outside its own compiled code. Returns what undoes that."""
     compiled, undo = getattr(module, "_compiled_call_impl", None), ExitStack()
-    if compiled is None and not isinstance(module, torch.jit.ScriptModule):
+    # A scripted module takes no hooks, and with any, torch's encoder layer would leave its fused path.
+    if compiled is None and not isinstance(module, torch.jit.ScriptModule | nn.TransformerEncoderLayer):
         undo.enter_context(module.register_forward_pre_hook(lambda *_: before(), prepend=True))
         undo.enter_context(module.register_forward_hook(lambda *_: after(), always_call=True))
         return undo.close

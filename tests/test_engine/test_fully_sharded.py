@@ -66,8 +66,18 @@ class GradientPenalty(Blocks):
 class KeepsAView(Blocks):
     def compute_loss(self, batch):
         if not hasattr(self, "view"):
-            self.view = self.embedding.weight.detach()[:3]
-        return super().compute_loss(batch) + (self.inlet(batch["x"]) @ self.view.T).square().mean()
+            self.view = self.blocks[1].linear.weight.detach()[:3]
+        early = (self.inlet(batch["x"]) * self.view.sum(0)).square().mean()
+        return super().compute_loss(batch) + early
+
+
+class Binarizes(Blocks):
+    """It changes a converted copy of a weight behind autograd's back, as a straight-through estimator does."""
+
+    def run_blocks(self, hidden, batch):
+        weight = self.blocks[1].linear.weight.to(torch.float32)
+        weight.data = weight.data.sign() / 16
+        return F.linear(hidden.float(), weight).double()
 
 
 class Nested(Blocks):
@@ -128,6 +138,54 @@ def test_bitwise_gives_the_bits_of_one_process(fit, task, settings):
     alone = run()
     for workers in (2, 3):
         assert_same_run(run(workers=workers, optimize="fully_sharded"), alone, task, tolerance=0)
+
+
+def test_a_changed_copy_of_a_weight_is_what_backward_uses(fit, sharded):
+    run = {"bitwise": True, "epochs": 1}
+    assert_same_run(sharded(Binarizes, DATA, **run), fit(Binarizes, DATA, **run), Binarizes, tolerance=0)
+
+
+def test_a_gradient_that_is_a_view_of_an_activations_is_not_overwritten(fit, sharded):
+    class Positions(Blocks):
+        def __init__(self):
+            super().__init__(depth=1)
+            self.positions = nn.Parameter(torch.zeros(WIDTH, WIDTH))
+
+        def run_blocks(self, hidden, batch):
+            grid = self.blocks[0](hidden[:, :, None] * hidden[:, None, :])
+            return (grid + self.positions.unsqueeze(0)).tanh().mean(1)
+
+    run = {"bitwise": True, "batch_size": 2, "micro_batch_size": 1, "steps": 2}
+    assert_same_run(
+        sharded(Positions, DATA, workers=2, **run), fit(Positions, DATA, **run), Positions, tolerance=0
+    )
+
+
+def test_torchs_encoder_validates_by_the_same_fused_path(fit, sharded):
+    class Encoded(Blocks):
+        def __init__(self):
+            super().__init__(depth=0)
+            layer = nn.TransformerEncoderLayer(192, 2, 64, batch_first=True)
+            self.encoder = nn.TransformerEncoder(layer, 2)
+
+        def logits(self, batch):
+            tokens = self.embedding(batch["id"][:, None] + torch.arange(4))[..., :192]
+            return self.encoder(tokens, src_key_padding_mask=torch.arange(4) > batch["y"][:, None]).mean(1)
+
+    torch.set_default_dtype(torch.float32)
+    arguments, run = (Encoded, DATA, table(8, seed=1)), {"bitwise": True, "epochs": 1}
+    assert_same_run(sharded(*arguments, **run), fit(*arguments, **run), Encoded, tolerance=0)
+
+
+def test_a_unit_that_is_most_of_the_model_gets_a_warning(sharded, caplog):
+    class Undivided(Blocks):
+        def configure_sharding(self):
+            return []
+
+    sharded(partial(Blocks, depth=8), DATA, steps=1, workers=0)
+    assert "configure_sharding" not in caplog.text
+    sharded(partial(Undivided, depth=8), DATA, steps=1, workers=0)
+    assert "embedding.weight and 8 more weights are gathered together" in caplog.text
 
 
 def test_bitwise_counts_metrics_loss_weights_and_sparse_gradients_in_the_order_of_one_process(fit):

@@ -61,7 +61,7 @@ class Coordinator:
 
     def hand_in(self, weight: ShardedWeight, gradient: torch.Tensor) -> None:
         earlier = self._ready.get(weight.name)
-        self._ready[weight.name] = gradient if earlier is None else earlier.add_(gradient)
+        self._ready[weight.name] = gradient if earlier is None else earlier + gradient
         if sum(each.nbytes for each in self._ready.values()) > self._budget:
             self._round(())
 

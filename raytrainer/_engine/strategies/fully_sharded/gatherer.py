@@ -34,7 +34,7 @@ class Gatherer:
     def __init__(
         self,
         units: Sequence[Sequence[ShardedWeight]],
-        modules: Sequence[nn.Module | None],
+        modules: Sequence[Sequence[nn.Module]],
         group: Group,
         buffers: FlatBuffers,
         *,
@@ -55,12 +55,12 @@ class Gatherer:
         self._next_after: dict[tuple[_Visit, ...], _Visit] = {}
         self._last_two: tuple[_Visit, ...] = ()
         self._holds_everything = False
-        self._unhook = [self._hook(each, number) for number, each in enumerate(modules) if each is not None]
+        self._unhook = [self._hook(module, number) for number, each in enumerate(modules) for module in each]
         self._make_absent(range(len(units)))
 
     def close(self) -> None:
         """Leave the task as it was built. Its sharded weights have no values then."""
-        for unhook in self._unhook:
+        for unhook in reversed(self._unhook):
             unhook()
         self._arriving.clear()
         for weight in self._unit_of:
@@ -81,7 +81,9 @@ class Gatherer:
             self._next_after, self._last_two = self._traces.setdefault(purpose, {}), ()
             self._running = list(_ROOT)
             try:
-                self._visit(_ROOT)
+                # A view that the task has kept must show the new values before its unit runs.
+                viewed = {number for weight, number in self._unit_of.items() if weight.has_views}
+                self._visit(tuple(sorted(viewed.union(_ROOT))))
                 with saving_references(self._by_storage.get, self._values_of):
                     yield gradients
                 self._release_all_but(())
@@ -97,9 +99,8 @@ class Gatherer:
         self._coordinator.micro_batch = micro_batch
         yield
         self._coordinator.request(())
-        self._last_two = (
-            _ROOT,
-        )  # Otherwise the step's last pass would gather ahead for one that never comes.
+        # Otherwise the step's last pass would gather ahead for one that never comes.
+        self._last_two = (_ROOT,)
 
     def hand_in(self, weight: ShardedWeight, gradient: torch.Tensor) -> None:
         assert self._coordinator, "no passes are under way"

@@ -17,6 +17,7 @@ from raytrainer._engine.strategies.fully_sharded.units import (
     find_units,
     large_parameters,
     reasons_to_stay_whole,
+    warn_of_large_units,
 )
 from raytrainer._engine.strategies.fully_sharded.weight import ShardedWeight
 from raytrainer._engine.strategies.owners import Ownable, assign_owners
@@ -43,14 +44,17 @@ class ShardedModel:
         large = large_parameters(task)
         reasons = {name: "its gradient is sparse" for name, each in large.items() if id(each) in sparse}
         shares = group.share(reasons_to_stay_whole(task) | reasons)
-        self.staying_whole: dict[str, str] = {name: why for share in shares for name, why in share.items()}
-        """The large parameters that every worker holds, each with the reason."""
-        for name in self.staying_whole:
+        staying_whole = {name: why for share in shares for name, why in share.items()}
+        for name in staying_whole:
             if (device := placement_of(large[name])) != large[name].device:
                 large[name].data = large[name].detach().to(device)
-        sharded = {name: each for name, each in large.items() if name not in self.staying_whole}
+        sharded = {name: each for name, each in large.items() if name not in staying_whole}
         units = find_units(task, sharded, divide_compiled=not bitwise)
         owners = sole_owners([unit.names for unit in units], sharded, unsliced, group.size)
+        self.warnings = [
+            f"Every worker holds all of {name}, since {why}." for name, why in staying_whole.items()
+        ][:1]
+        self.warnings += warn_of_large_units(units, sharded)
         self._initial = {name: each.detach() for name, each in sharded.items() if group.rank == 0}
         self.weights = {
             name: ShardedWeight(name, each, owners.get(name), group.rank, group.size, buffers)
@@ -62,7 +66,7 @@ class ShardedModel:
         self.names = {*self.weights, *self._entries}
         """Every name that a sharded weight has. A tied one has several in the state dict."""
         weights = [[self.weights[name] for name in unit.names] for unit in units]
-        self.gatherer = Gatherer(weights, [unit.module for unit in units], group, buffers, bitwise=bitwise)
+        self.gatherer = Gatherer(weights, [unit.modules for unit in units], group, buffers, bitwise=bitwise)
 
     def share_initial_weights(self) -> None:
         """Fill the shards from rank 0's constructor, since another worker's may have drawn other values."""

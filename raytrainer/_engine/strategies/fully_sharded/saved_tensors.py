@@ -38,7 +38,9 @@ def saving_references(
             return None
         if weight := weight_in(storage_id(tensor)):
             return weight if tensor.dtype == weight.layout.dtype else None
-        parameter = cast_parameter_of(tensor)
+        device = tensor.device.type
+        by_autocast = torch.is_autocast_enabled(device) and tensor.dtype == torch.get_autocast_dtype(device)
+        parameter = cast_parameter_of(tensor) if by_autocast else None
         return weight_in(storage_id(parameter)) if type(parameter) is nn.Parameter else None
 
     def pack(tensor: torch.Tensor) -> _SavedView | _SavedTensor:

@@ -9,6 +9,7 @@ import torch
 from raytrainer._comm.group import Group
 from raytrainer._core.errors import TaskError
 from raytrainer._core.state import SavedState, State
+from raytrainer._engine.introspection import is_sole_user_of_storage
 from raytrainer._engine.optim.named import NamedOptimizer
 from raytrainer._engine.strategies.base import Gradients, Reduced, Reduction
 from raytrainer._engine.strategies.fully_sharded.model import ShardedModel, unsliced_ids
@@ -85,10 +86,7 @@ class FullyShardedStrategy(ReplicatedStrategy):
         return self._model.gatherer.everything()
 
     def check(self) -> list[str]:
-        return super().check() + [
-            f"Every worker holds all of {name}, since {reason}."
-            for name, reason in list(self._model.staying_whole.items())[:1]
-        ]
+        return super().check() + self._model.warnings
 
     def close(self) -> None:
         self._model.gatherer.close()
@@ -138,4 +136,8 @@ class _ShardedReduction:
                 "the mode. Pass use_reentrant=False to torch.utils.checkpoint."
             )
         arrived.add(weight.name)
-        self._model.gatherer.hand_in(weight, gradient.to_dense())
+        gradient = gradient.to_dense()
+        # A sole owner adds into its own gradient, which may be a view of one that backward still needs.
+        if weight.is_sole_owner and not is_sole_user_of_storage(gradient):
+            gradient = gradient.clone()
+        self._model.gatherer.hand_in(weight, gradient)

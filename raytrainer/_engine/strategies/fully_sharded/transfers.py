@@ -99,9 +99,8 @@ def _send_directly(
     if flat is not None:
         transfer.nbytes += flat.nbytes
         for shard in weight.shards:
-            if (
-                shard.owner == group.rank
-            ):  # It comes last, so that a sum goes into an inbox and not into `flat`.
+            # Its own part comes last, so that a sum goes into an inbox and not into `flat`.
+            if shard.owner == group.rank:
                 transfer.arrivals.append((senders[group.rank], weight.part(flat, shard)))
             else:
                 transfer.works.append(group.send(weight.part(flat, shard), shard.owner, _GRADIENTS_TAG))

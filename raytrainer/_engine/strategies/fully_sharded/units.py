@@ -15,13 +15,14 @@ from raytrainer._engine.task import Task
 
 MIN_SHARDED_ELEMENTS = 100_000
 """A smaller tensor stays whole on every worker, since its messages would cost more than its memory."""
+_MANY_WEIGHTS = 8
 
 
 @dataclass(eq=False)
 class Unit:
-    """Parameters that are gathered together, when `module` is called or one of them is used."""
+    """Parameters that are gathered together, when one of the `modules` is called or one of them is used."""
 
-    module: nn.Module | None = None
+    modules: list[nn.Module] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
 
 
@@ -58,7 +59,7 @@ def find_units(task: Task, sharded: Mapping[str, nn.Parameter], *, divide_compil
     """The first unit is the root. It has the parameters that are in no other unit, or in several."""
     configured = _configured(task)
     modules = list(dict.fromkeys(_blocks(task, divide_compiled) if configured is None else configured))
-    units = {module: Unit(module) for module in modules}
+    units = {module: Unit([module]) for module in modules}
     homes = defaultdict[int, set[Unit]](set)
 
     def assign(module: nn.Module, unit: Unit) -> None:
@@ -72,7 +73,24 @@ def find_units(task: Task, sharded: Mapping[str, nn.Parameter], *, divide_compil
     for name, parameter in sharded.items():
         home, *others = homes[id(parameter)]
         (root if others else home).names.append(name)
+    # To choose its fused path, torch's encoder looks at its first layer's weights without using them.
+    for encoder in (
+        each for each in task.modules() if isinstance(each, nn.TransformerEncoder) and each.layers
+    ):
+        for unit in {home for each in encoder.layers[0].parameters() for home in homes[id(each)]} - {root}:
+            unit.modules.append(encoder)
     return [root, *(unit for unit in units.values() if unit.names)]
+
+
+def warn_of_large_units(units: Iterable[Unit], sharded: Mapping[str, nn.Parameter]) -> list[str]:
+    """A few large weights can't be divided any better, so only a unit of many counts."""
+    total = sum(each.nbytes for each in sharded.values())
+    return [
+        f"{unit.names[0]} and {len(unit.names) - 1} more weights are gathered together, which is over half of the "
+        "model. To save memory, return the model's blocks from configure_sharding."
+        for unit in units
+        if len(unit.names) >= _MANY_WEIGHTS and 2 * sum(sharded[name].nbytes for name in unit.names) > total
+    ]
 
 
 def _blocks(module: nn.Module, divide_compiled: bool) -> Iterator[nn.Module]:

@@ -36,30 +36,35 @@ class ShardedWeight:
         )
         self.shards = _cut_by_rows(name, len(parameter), size) if owner is None else [Shard(name, owner)]
         self.own_shard = next((shard for shard in self.shards if shard.owner == rank), None)
-        self._built_on, self._is_owner = parameter.device, owner == rank
+        self._built_on, self.is_sole_owner = parameter.device, owner == rank
         self._slice_numel = self.shards[0].of(self.layout).numel()
         self.padded_numel = self._slice_numel * (size if owner is None else 1)
         self._slice = self.new_flat(self._slice_numel if owner is None else 0)
         self._placeholder = placeholder_like(self.layout, self.device)
         self._last_gathered: weakref.ref[torch.UntypedStorage] | None = None
-        if self._is_owner:
+        if self.is_sole_owner:
             parameter.data = torch.empty_like(self.layout, device=self.device)
 
     @property
     def own(self) -> torch.Tensor:
         """The values of `own_shard`."""
         assert self.own_shard, "this worker owns no part of the weight"
-        return self.parameter.detach() if self._is_owner else self.shaped(self._slice)
+        return self.parameter.detach() if self.is_sole_owner else self.shaped(self._slice)
 
     @property
     def own_flat(self) -> torch.Tensor:
         """What this worker contributes to a gather, with its padding."""
-        if not self._is_owner:
+        if not self.is_sole_owner:
             return self._slice
         values = self.parameter.detach()
         if values.stride() != self.layout.stride():  # Something has assigned to its `.data`.
             values = torch.empty_like(self.layout, device=self.device).copy_(values)
         return values.as_strided([values.numel()], [1])
+
+    @property
+    def has_views(self) -> bool:
+        """Whether something still refers to the memory that it was last gathered in."""
+        return self._last_gathered is not None and self._last_gathered() is not None
 
     def new_flat(self, numel: int) -> torch.Tensor:
         return self._buffers.empty(numel, self.layout.dtype, self.device)
@@ -77,7 +82,7 @@ class ShardedWeight:
 
     def room_for_whole(self) -> torch.Tensor:
         """If the task has kept a view of the weight, the same memory is used again, so the view stays current."""
-        if self._is_owner:
+        if self.is_sole_owner:
             return self.own_flat
         storage = self._last_gathered() if self._last_gathered else None
         if storage is not None:
@@ -87,11 +92,11 @@ class ShardedWeight:
         return flat
 
     def make_present(self, flat: torch.Tensor) -> None:
-        if not self._is_owner:
+        if not self.is_sole_owner:
             self._point_at(flat.as_strided(self.layout.shape, self.layout.stride()))
 
     def make_absent(self, absent_class: type[nn.Parameter]) -> None:
-        if not self._is_owner:
+        if not self.is_sole_owner:
             self._point_at(self._placeholder)
             self.parameter.__class__ = absent_class
 
@@ -102,7 +107,7 @@ class ShardedWeight:
             raise TaskError(
                 f"{self.name} changed its shape or type during the run. Write into it with copy_."
             )
-        if self.own_shard and not self._is_owner:
+        if self.own_shard and not self.is_sole_owner:
             self.own.copy_(self.own_shard.of(whole))
 
     def close(self) -> None:
