@@ -34,9 +34,12 @@ class MemorySettings:
 
     def advice(self, stage: Stage, workers: int, *, on_host: bool) -> str:
         """Sentences that name the remedies, the likeliest first. `on_host` is false for a GPU's memory."""
-        first, *others = [*self._remedies(stage, workers, on_host), _MORE_MEMORY]
-        return f"{first[0].upper()}{first[1:]}." + (
-            f" If that isn't enough: {'; '.join(others)}." if others else ""
+        return _as_sentences(self._remedies(stage, workers, on_host))
+
+    def advice_for_a_full_node(self) -> str:
+        """For workers that don't fit the memory that they share. More of them there would need more."""
+        return _as_sentences(
+            [_FEWER_ON_A_NODE] + [_MODES["fully_sharded"]] * (self.optimize != "fully_sharded")
         )
 
     def _remedies(self, stage: Stage, workers: int, on_host: bool) -> list[str]:
@@ -75,6 +78,12 @@ class MemorySettings:
         more = [f"use more than {workers} worker{'s' * (workers > 1)} (--cluster.workers)"] * more_help
         offload = [_OFFLOAD] * (self.on_gpu and self.trains and not self.offload)
         return offload + more + modes if workers == 1 else modes + offload + more
+
+
+def _as_sentences(remedies: list[str]) -> str:
+    first, *others = [*remedies, _MORE_MEMORY]
+    otherwise = f" If that isn't enough: {'; '.join(others)}." if others else ""
+    return f"{first[0].upper()}{first[1:]}.{otherwise}"
 
 
 def in_units(size: float) -> str:

@@ -32,11 +32,7 @@ class MinimumSize:
     def note_shortage(self, shortage: Shortage) -> None:
         """Raises if no allowed count would be enough."""
         if shortage.needed is None:
-            most = self._workers.max_size
-            allowed = (
-                f" Cluster.workers allows {most}, which is too few." if self._shards and most > 1 else ""
-            )
-            raise ClusterError(f"The model doesn't fit. {shortage.reason}{allowed} {shortage.advice}")
+            raise ClusterError(f"The model doesn't fit. {shortage.reason} {shortage.advice}")
         self._estimated = (shortage.needed, shortage.reason)
 
     def note_failure(self, error: WorkerMemoryError) -> bool:

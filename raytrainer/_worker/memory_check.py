@@ -77,8 +77,14 @@ class MemoryCheck:
         needed = next(
             (n for n in counts if not _find_excess(limits, estimate.lower_bounds(n, updated))), None
         )
+        return Shortage(needed, _describe(excess, group.size), self._advice(excess, most))
+
+    def _advice(self, excess: _Excess, most: int) -> str:
+        if len(excess.ranks) > 1:
+            return self._settings.advice_for_a_full_node()
         advice = self._settings.advice("state", most, on_host=excess.limit.place == "host")
-        return Shortage(needed, _describe(excess, group.size), advice)
+        more_would_help = self._settings.optimize != "main" and most > 1
+        return f"Cluster.workers allows {most}, which is too few. " * more_would_help + advice
 
 
 def _union(group: Group, names: Collection[str]) -> set[str]:

@@ -52,7 +52,7 @@ def test_workers_on_one_node_share_its_memory(fit, pool):
     with changed(pool, [0, 1], partial(report_capacity, least_for(Deep(), "sharded", 1), shared=True)):
         fit(Deep, table(), steps=1, workers=1)
         with pytest.raises(
-            rt.ClusterError, match=r"the 2 that share rank 0's node need .*fewer workers on each"
+            rt.ClusterError, match=r"the 2 that share rank 0's node need .*B\. Put fewer workers on each"
         ):
             fit(Deep, table(), steps=1, workers=2)
 

@@ -13,7 +13,7 @@ import raytrainer as rt
 from support.blocks import WIDTH, Block, Blocks, Routed, muon_and_adamw
 from support.plain import assert_matches_plain, assert_same_run, curve, interrupted, plain_loop
 from support.pool import Fault
-from support.tasks import sgd, table
+from support.tasks import Mlp, sgd, table
 
 # The last step has 2 rows, so all workers but one are idle in it.
 DATA = table(26)
@@ -146,14 +146,14 @@ def test_a_changed_copy_of_a_weight_is_what_backward_uses(fit, sharded):
 
 
 def test_a_gradient_that_is_a_view_of_an_activations_is_not_overwritten(fit, sharded):
-    class Positions(Blocks):
+    class Positions(Mlp):
         def __init__(self):
-            super().__init__(depth=1)
+            super().__init__(width=WIDTH)
             self.positions = nn.Parameter(torch.zeros(WIDTH, WIDTH))
 
-        def run_blocks(self, hidden, batch):
-            grid = self.blocks[0](hidden[:, :, None] * hidden[:, None, :])
-            return (grid + self.positions.unsqueeze(0)).tanh().mean(1)
+        def compute_loss(self, batch):
+            grid = self.net[0](batch["x"])[:, None].repeat(1, WIDTH, 1) + self.positions.unsqueeze(0)
+            return F.cross_entropy(self.net[1:](grid).mean(1), batch["y"])
 
     run = {"bitwise": True, "batch_size": 2, "micro_batch_size": 1, "steps": 2}
     assert_same_run(
