@@ -145,12 +145,11 @@ def test_a_backward_pass_over_tcp_frees_its_gradients_as_it_sends_them(fit, pool
             layer.weight.register_post_accumulate_grad_hook(
                 lambda p: storages.append(weakref.ref(p.grad.untyped_storage()))
             )
-        reduction = strategy.reduce(
-            list(worker.engine.optimizers.values()), [range(n, n + 1) for n in range(4)]
-        )
-        reduction.backward(net(torch.ones(1, 5)).sum(), worker.engine.group.rank)
-        alive = sum(storage() is not None for storage in storages)
-        reduction.finish()
+        optimizers, shares = list(worker.engine.optimizers.values()), [range(n, n + 1) for n in range(4)]
+        with strategy.reduce(optimizers, shares) as reduction:
+            reduction.backward(net(torch.ones(1, 5)).sum(), worker.engine.group.rank)
+            alive = sum(storage() is not None for storage in storages)
+            reduction.finish()
         return len(storages), alive
 
     usual = reducers._MAX_BYTES_IN_FLIGHT
