@@ -59,8 +59,9 @@ def assert_never_held_the_weights(fit):
     assert max(growth) < WEIGHTS
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def pool():
+    """Each test gets new processes, since what an earlier one left behind would count against the cap."""
     with Pool(4, cap) as processes:
         yield processes
 
@@ -95,7 +96,7 @@ def test_it_starts_from_the_weights_of_one_process(capped, fit, checkpointed, se
 
 
 @pytest.mark.slow
-def test_it_loads_with_from_pretrained_and_converts_the_type(capped, fit, tmp_path):
+def test_it_loads_with_from_pretrained_and_converts_the_type(capped, pool, tmp_path):
     import transformers
 
     config = transformers.GPT2Config(vocab_size=64, n_positions=4, n_embd=512, n_layer=27, n_head=4)
@@ -111,6 +112,12 @@ def test_it_loads_with_from_pretrained_and_converts_the_type(capped, fit, tmp_pa
         def compute_loss(self, batch):
             return F.cross_entropy(self.model(batch["id"][:, None]).last_hidden_state[:, 0, :3], batch["y"])
 
+    def cap_after_the_imports(_):
+        from transformers import GPT2Model  # noqa: F401
+
+        cap(None)
+
+    pool.ask(dict.fromkeys(range(4), cap_after_the_imports))
     assert capped(Pretrained, DATA).steps == 2
 
 
