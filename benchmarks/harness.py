@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 from contenders import workload
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -33,7 +34,7 @@ FASHION = _DEBIANS_FASHION if _DEBIANS_FASHION.is_dir() else Path("~/.raytrainer
 
 _WARM_UP_TURNS = 2
 # One turn's speed varies by over 10%, and on the transformer the contenders are closer than that.
-_TURNS_PER_REPEAT = defaultdict(lambda: 2, {"3M transformer": 10})
+_TURNS_PER_REPEAT = defaultdict(lambda: 2, {"3M transformer": 10, "6M decoder": 3, "3M convnet": 3})
 
 
 class Line(NamedTuple):
@@ -58,6 +59,8 @@ class Job(Child):
         self._lines, self._read_bytes, self.launched = list[Line](), 0, time.time()
         self.edges = [self.launched]
         """The moments at which it woke and was frozen, in turn."""
+        self.loopback_bytes = 0
+        """What crossed the loopback interface during its turns."""
         options |= {"work": work, "file": str(file), "folder": str(self.folder)}
         script_file = Path(__file__).parent / "contenders" / f"{script}.py"
         super().__init__(
@@ -87,10 +90,12 @@ class Job(Child):
         self.edges.append(time.time())
 
     def take_turn(self, seconds: float) -> None:
+        before = _loopback_bytes()
         self.send_all(signal.SIGCONT)
         self.edges.append(time.time())
         time.sleep(seconds)
         self.freeze()
+        self.loopback_bytes += _loopback_bytes() - before
 
     def awake_at(self, moments: Any) -> np.ndarray:
         """For each moment, the seconds that it had been awake since its launch."""
@@ -103,6 +108,10 @@ class Job(Child):
 
     def loss_over(self, steps: Collection[int]) -> float:
         return statistics.fmean(line.loss for line in self.lines() if line.step in steps)
+
+
+def _loopback_bytes() -> int:
+    return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
 
 
 @contextmanager
@@ -126,6 +135,8 @@ class Timing(NamedTuple):
     """The share of a core that the job's first process used."""
     driver_bytes: int
     last_step: int
+    loopback_bytes: float
+    """In a step, over all of the job's processes."""
 
 
 def take_turns(
@@ -140,7 +151,7 @@ def take_turns(
             jobs[name] = stack.enter_context(Job(scratch, **options))
             jobs[name].await_step(head_start)
             jobs[name].freeze()
-        marks, used = defaultdict[str, list[float]](list), {}
+        marks, used, sent = defaultdict[str, list[float]](list), {}, {}
         for count in [_WARM_UP_TURNS] + [turns] * repeats:
             for _ in range(count):
                 for job in jobs.values():
@@ -148,17 +159,20 @@ def take_turns(
             for name, job in jobs.items():
                 marks[name].append(job.edges[-1])
                 used.setdefault(name, job.cpu_seconds())
+                sent.setdefault(name, job.loopback_bytes)
         common = set.intersection(*({line.step for line in job.lines()} for job in jobs.values()))
-        return {
-            name: Timing(
-                _step_times(job, marks[name]),
+        timings = {}
+        for name, job in jobs.items():
+            times, awake = _step_times(job, marks[name]), np.diff(job.awake_at(marks[name]))
+            timings[name] = Timing(
+                times,
                 job.loss_over(sorted(common)[:50][-20:]),
-                (job.cpu_seconds() - used[name]) / np.ptp(job.awake_at(marks[name])),
+                (job.cpu_seconds() - used[name]) / awake.sum(),
                 job.process.memory_info().rss,
                 job.lines()[-1].step,
+                (job.loopback_bytes - sent[name]) / (1000 * awake / times).sum(),
             )
-            for name, job in jobs.items()
-        }
+        return timings
 
 
 def _step_times(job: Job, marks: list[float]) -> list[float]:

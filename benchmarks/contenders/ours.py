@@ -40,6 +40,7 @@ def main(
     micro_batches: int = 0,
     accumulate: int = 1,
     bitwise: bool = False,
+    bf16: bool = False,
     shuffle: bool = False,
     checkpoint_every: int | None = None,
     device: str = "cpu",
@@ -49,6 +50,7 @@ def main(
     rows = workload.WORKS[work].rows_per_worker * max(1, workers)
     size = rows // (micro_batches or max(1, workers))
     rows *= accumulate
+    precision = {"precision": "bf16", "master_weights": True} if bf16 else {}
     if elastic:
         import ray
 
@@ -57,7 +59,14 @@ def main(
     rt.fit(
         partial(Noted, work, folder),
         workload.ray_dataset(file) if elastic else file,
-        plan=rt.Plan(batch_size=rows, micro_batch_size=size, epochs=epochs, shuffle=shuffle, bitwise=bitwise),
+        plan=rt.Plan(
+            batch_size=rows,
+            micro_batch_size=size,
+            epochs=epochs,
+            shuffle=shuffle,
+            bitwise=bitwise,
+            **precision,
+        ),
         cluster=rt.Cluster(
             workers=(min_workers or 1, workers) if elastic or min_workers else workers,
             device=device,

@@ -13,11 +13,14 @@ import torch
 import torch.distributed as dist
 import workload
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 
 _STEPS_BETWEEN_GPU_SYNCS = 20
 
 
-def wrap(model: nn.Module, kind: str, tuned: bool) -> tuple[nn.Module, torch.optim.Optimizer]:
+def wrap(
+    model: nn.Module, kind: str, tuned: bool, bucket_mb: float | None, bf16: bool
+) -> tuple[nn.Module, torch.optim.Optimizer]:
     settings: dict[str, Any] = {"lr": workload.LEARNING_RATE, "fused": tuned or None}
     if kind.startswith("fsdp"):
         from torch.distributed.fsdp import fully_shard
@@ -25,7 +28,11 @@ def wrap(model: nn.Module, kind: str, tuned: bool) -> tuple[nn.Module, torch.opt
         for layer in [*(layer for layer in model.children() if list(layer.parameters())), model]:
             fully_shard(layer, reshard_after_forward=kind == "fsdp, resharding" or not tuned)
     elif kind != "alone":
-        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=tuned)
+        model = nn.parallel.DistributedDataParallel(
+            model, gradient_as_bucket_view=tuned, broadcast_buffers=not tuned, bucket_cap_mb=bucket_mb
+        )
+        if bf16:  # DDP refuses this hook by its name where there is no NCCL, though gloo can run it.
+            model.register_comm_hook(None, lambda state, bucket: bf16_compress_hook(state, bucket))
     if kind.startswith("zero"):
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -34,8 +41,9 @@ def wrap(model: nn.Module, kind: str, tuned: bool) -> tuple[nn.Module, torch.opt
     return model, torch.optim.AdamW(model.parameters(), **settings)
 
 
-def backward(model: nn.Module, batch: dict[str, torch.Tensor], parts: int) -> torch.Tensor:
-    loss = workload.loss_of(model, batch) / parts
+def backward(model: nn.Module, batch: dict[str, torch.Tensor], parts: int, bf16: bool) -> torch.Tensor:
+    with torch.autocast(batch["y"].device.type, torch.bfloat16, enabled=bf16):
+        loss = workload.loss_of(model, batch) / parts
     loss.backward()
     return loss.detach()
 
@@ -50,6 +58,8 @@ def train(
     tuned: bool = True,
     keep_memory: bool = False,
     accumulate: int = 1,
+    bucket_mb: float | None = None,
+    bf16: bool = False,
     device: str = "cpu",
 ) -> None:
     torch.set_num_threads(1)
@@ -59,7 +69,7 @@ def train(
         keep_freed_memory()
     if kind != "alone":
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=workers)
-    model, optimizer = wrap(workload.WORKS[work].model().to(device), kind, tuned)
+    model, optimizer = wrap(workload.WORKS[work].model().to(device), kind, tuned, bucket_mb, bf16)
     columns = {name: torch.from_numpy(values) for name, values in arrays.items()}
     if device == "cuda":
         columns = {name: values.pin_memory() for name, values in columns.items()}
@@ -69,7 +79,7 @@ def train(
         batch = {k: v[start : start + rows].to(device, non_blocking=True) for k, v in columns.items()}
         optimizer.zero_grad()
         parts = zip(*(values.chunk(accumulate) for values in batch.values()), strict=True)
-        loss = sum(backward(model, dict(zip(batch, part, strict=True)), accumulate) for part in parts)
+        loss = sum(backward(model, dict(zip(batch, part, strict=True)), accumulate, bf16) for part in parts)
         optimizer.step()
         if device == "cpu" or step % _STEPS_BETWEEN_GPU_SYNCS == 0:
             workload.note_step(folder, step, loss.item())

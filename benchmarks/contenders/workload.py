@@ -1,5 +1,6 @@
 """The models that every contender trains, and the log in which its workers note each finished step."""
 
+import itertools
 import os
 import time
 from collections.abc import Callable
@@ -59,6 +60,31 @@ def decoder(width: int, depth: int) -> nn.Module:
     return nn.Sequential(nn.Embedding(VOCABULARY, width), *layers, nn.Linear(width, VOCABULARY))
 
 
+class ResidualConvolutions(nn.Module):
+    """ResNet's basic block. It halves the image where it adds channels."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = 1 if inputs == outputs else 2
+        self.first = nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1), nn.BatchNorm2d(outputs))
+        self.second = nn.Sequential(nn.Conv2d(outputs, outputs, 3, 1, 1), nn.BatchNorm2d(outputs))
+        self.shortcut = nn.Identity() if stride == 1 else nn.Conv2d(inputs, outputs, 1, stride)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (self.shortcut(x) + self.second(self.first(x).relu())).relu()
+
+
+def convnet() -> nn.Module:
+    channels = (32, 32, 64, 64, 128, 128, 256, 256)
+    return nn.Sequential(
+        nn.Unflatten(1, (1, 28, 28)),
+        nn.Conv2d(1, channels[0], 3, padding=1),
+        *itertools.starmap(ResidualConvolutions, itertools.pairwise(channels)),
+        nn.Flatten(),
+        nn.Linear(channels[-1] * 4 * 4, CLASSES),
+    )
+
+
 class Gpt2(nn.Module):
     """GPT-2's blocks as transformers builds them, with this small vocabulary."""
 
@@ -111,6 +137,8 @@ WORKS = {
     "3M transformer, compiled": Work(lambda: torch.compile(transformer()), 8, cipher),
     "100M transformer": Work(partial(transformer, 768, 14), 1, cipher),
     "100M decoder": Work(partial(decoder, 768, 14), 1, cipher),
+    "6M decoder": Work(partial(decoder, 256, 8), 8, cipher),
+    "3M convnet": Work(convnet, 24),
     "tiny decoder": Work(partial(decoder, 64, 1), 1, cipher),
     "100M GPT-2": Work(Gpt2, 1, cipher),
     "100M GPT-2, compiled": Work(partial(Gpt2, compiled=True), 1, cipher),
@@ -123,7 +151,7 @@ WORKS = {
 
 def loss_of(model: Callable[[torch.Tensor], torch.Tensor], batch: dict[str, Any]) -> torch.Tensor:
     inputs = batch["x"] / 255 if batch["x"].dtype == torch.uint8 else batch["x"]
-    return F.cross_entropy(model(inputs).flatten(0, -2), batch["y"].flatten(), label_smoothing=0.1)
+    return F.cross_entropy(model(inputs).float().flatten(0, -2), batch["y"].flatten(), label_smoothing=0.1)
 
 
 def write_rows(file: Path, x: np.ndarray, y: np.ndarray) -> Path:
