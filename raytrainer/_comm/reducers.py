@@ -2,11 +2,11 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from raytrainer._comm.buckets import Bucket, goes_direct
+from raytrainer._comm.buckets import Bucket, Message, Stripe, goes_direct
 from raytrainer._comm.group import Group, Work
 from raytrainer._comm.rounds import Round
 
@@ -14,18 +14,18 @@ _MAX_BYTES_IN_FLIGHT = 64 << 20
 
 
 class Reducer(Protocol):
-    """All workers `add` the same buckets in the same order, and then call `finish`."""
+    """All workers `add` the same messages in the same order, and then call `finish`."""
 
-    def add(self, bucket: Bucket, flat: torch.Tensor) -> None:
+    def add(self, message: Any, flat: torch.Tensor, /) -> None:
         """Contribute this worker's values. The reducer may overwrite them."""
 
     def finish(self) -> dict[Bucket, torch.Tensor]:
         """Return the sums of the buckets that this worker owns."""
 
 
-def start_reducer(group: Group, buckets: Sequence[Bucket], senders: Sequence[int]) -> Reducer:
+def start_reducer(group: Group, messages: Sequence[Message], senders: Sequence[int]) -> Reducer:
     """The ranks that are not among `senders` contribute only zeros."""
-    if not goes_direct(group, buckets, group.shared_gradients):
+    if not goes_direct(group, messages, group.shared_gradients):
         return _CollectiveReducer(group)
     return (_SharedMemoryReducer if group.shared_gradients else _PointToPointReducer)(group, senders)
 
@@ -36,10 +36,16 @@ class _CollectiveReducer:
         self._works: list[Work] = []
         self._sums: dict[Bucket, torch.Tensor] = {}
 
-    def add(self, bucket: Bucket, flat: torch.Tensor) -> None:
-        self._works.append(self._group.reduce(flat, bucket.owner))
-        if bucket.owner == self._group.rank:
-            self._sums[bucket] = flat
+    def add(self, message: Message, flat: torch.Tensor) -> None:
+        group = self._group
+        if isinstance(message, Stripe):
+            part = message.empty(parts=1)
+            self._works.append(group.reduce_scatter(part, flat))
+            self._sums |= message.split(part, group.rank)
+        else:
+            self._works.append(group.reduce(flat, message.owner))
+            if message.owner == group.rank:
+                self._sums[message] = flat
 
     def finish(self) -> dict[Bucket, torch.Tensor]:
         self._group.wait(self._works)

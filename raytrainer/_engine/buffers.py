@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from raytrainer._comm.buckets import broadcast
 from raytrainer._comm.group import Group
+from raytrainer._comm.publishing import broadcast
 from raytrainer._core.errors import TaskError
 from raytrainer._engine.introspection import (
     MODULE_ATTRIBUTES,

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import nn
 
-MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
-"""The attributes that every module has."""
+MODULE_ATTRIBUTES = frozenset({*vars(nn.Module()), "_compiled_call_impl"})
+"""The attributes that torch keeps on a module."""
 PRIVATE_PROPERTIES = ("_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks")
 """Those of a tensor that are read here. None of them needs its values."""
 _SCALARS = frozenset({bool, int, float, str, type(None)})
@@ -48,10 +48,14 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def is_sole_user_of_storage(tensor: torch.Tensor) -> bool:
-    """Whether no other tensor shares its memory. The storage's Python object is the second user."""
+def count_aliases(tensor: torch.Tensor) -> int:
+    """The number of other tensors that share its memory. The storage's Python object counts as a user too."""
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) <= 2
+    return torch._C._storage_Use_Count(storage._cdata) - 2
+
+
+def is_sole_user_of_storage(tensor: torch.Tensor) -> bool:
+    return count_aliases(tensor) <= 0
 
 
 def cast_parameter_of(tensor: torch.Tensor) -> torch.Tensor | None:

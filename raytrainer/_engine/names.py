@@ -66,6 +66,23 @@ def around_calls(
     return lambda: vars(module).update(_compiled_call_impl=compiled)
 
 
+def before_next_call(module: nn.Module, before: Callable[[], None]) -> Callable[[], None]:
+    """Run a function once, ahead of a module's hooks and its compiled code. Returns what cancels that."""
+    compiled = getattr(module, "_compiled_call_impl", None)
+
+    def cancel() -> None:
+        if vars(module).get("_compiled_call_impl") is call:
+            vars(module)["_compiled_call_impl"] = compiled
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        cancel()
+        before()
+        return (compiled or module._call_impl)(*args, **kwargs)
+
+    vars(module)["_compiled_call_impl"] = call
+    return cancel
+
+
 def uncompiled_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     """The modules that can take a hook without being compiled anew."""
     if getattr(module, "_compiled_call_impl", None) is None:

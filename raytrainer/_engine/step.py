@@ -117,8 +117,8 @@ class _TrainingStep(Step):
             self._check_weights()
             engine.train_metrics.update_all(prefix, metric_arguments, on_rank_0=engine.plan.bitwise)
             engine.stopwatch.lap("update")
+            self._commit_buffers(agreed)  # They are needed at once, so they go ahead of the weights.
             strategy.publish(agreed.used)
-            self._commit_buffers(agreed)
             engine.stopwatch.lap("exchange")
 
         self._calls += 1

@@ -144,8 +144,10 @@ def test_buckets_leave_in_order_while_two_autograd_threads_send_them(monkeypatch
     monkeypatch.setattr(group, "reduce", reduce)
     parameters["first"].register_hook(after(second_ready))
     parameters["third"].register_hook(after(held_up, before=second_ready.set))
-    exchange = Exchange(group, parameters, [Shard(name, 0) for name in parameters], sparse=())
+    exchange = Exchange(
+        group, parameters, [Shard(name, 0, stripe=at) for at, name in enumerate(parameters)], sparse=()
+    )
     factors = {"third": 3, "second": 2, "first": 1}  # backward reaches the last term first
     loss = sum((factor * parameters[name]).sum().to(DEVICE) for name, factor in factors.items())
-    OverlappedReduction(exchange, [range(1), range(1, 2)]).backward(loss, 0)
+    OverlappedReduction(exchange, [range(1), range(1, 2)], lambda: None).backward(loss, 0)
     assert sent == [1, 2, 3]

@@ -15,7 +15,7 @@ from raytrainer._engine.strategies.fully_sharded.units import (
     large_parameters,
     reasons_to_stay_whole,
 )
-from raytrainer._engine.strategies.owners import assign_owners
+from raytrainer._engine.strategies.owners import assign_stripes
 from raytrainer._engine.strategies.replicated.owned_optimizers import ownables_of, sparse_weights
 from raytrainer._engine.task import Task
 
@@ -55,7 +55,7 @@ class Layout:
         shape, row_of = (len(names), workers), {name: row for row, name in enumerate(names)}
         owned, stored, gathered = np.zeros(shape), np.ones(shape), np.zeros(shape)
         shapes = {each.name: each.shape for each in self._whole}
-        for shard in assign_owners(self._whole, 1 if self._is_on_rank_0 else workers):
+        for shard in assign_stripes(self._whole, 1 if self._is_on_rank_0 else workers):
             share = 1 if shard.rows is None else len(shard.rows) / shapes[shard.name][0]
             owned[row_of[shard.name], shard.owner] += share
         owners = sole_owners(self.units, self._sharded, self._unsliced, workers)

@@ -38,7 +38,7 @@ class Reduction(Protocol):
 
 
 class Strategy(Protocol):
-    """All workers call each method together, except for `owned_weights` and `close`."""
+    """All workers call each method together, except for `wait_for_weights`, `owned_weights` and `close`."""
 
     @property
     def sharded_names(self) -> Collection[str]:
@@ -53,7 +53,13 @@ class Strategy(Protocol):
         """Step the optimizers on the shards that this worker owns."""
 
     def publish(self, updated: Collection[str]) -> None:
-        """After `update`, bring the new values of the `updated` parameters to the workers that need them."""
+        """After `update`, send the new values of the `updated` parameters to the workers that need them.
+
+        They may still be arriving when this returns. Any use of one then waits for it.
+        """
+
+    def wait_for_weights(self) -> None:
+        """Wait until all that `publish` has sent is here."""
 
     def capture(self) -> State:
         """Return this worker's share of the weights and the optimizer state, without copying any tensor."""

@@ -11,8 +11,8 @@ from raytrainer._comm.group import Group
 from raytrainer._core.errors import TaskError
 from raytrainer._engine.introspection import storage_id
 from raytrainer._engine.names import around_calls, never_compiled
+from raytrainer._engine.strategies.absent import absent_parameter_class
 from raytrainer._engine.strategies.base import Gradients
-from raytrainer._engine.strategies.fully_sharded.absent import absent_parameter_class
 from raytrainer._engine.strategies.fully_sharded.coordinator import Coordinator, Gather
 from raytrainer._engine.strategies.fully_sharded.flat_buffers import FlatBuffers
 from raytrainer._engine.strategies.fully_sharded.saved_tensors import saving_references

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from raytrainer._core.errors import TaskError
-from raytrainer._engine.strategies.fully_sharded.absent import placeholder_like
+from raytrainer._engine.strategies.absent import placeholder_like
 from raytrainer._engine.strategies.fully_sharded.building import placement_of, unfilled_like
 from raytrainer._engine.strategies.fully_sharded.flat_buffers import FlatBuffers
 from raytrainer._engine.strategies.owners import Shard

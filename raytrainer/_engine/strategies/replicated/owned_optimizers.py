@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from raytrainer._comm.buckets import make_buckets, publish
 from raytrainer._comm.group import Group
+from raytrainer._comm.publishing import publish
 from raytrainer._core.errors import TaskError
 from raytrainer._engine.introspection import AttributeWatch, is_scalar
 from raytrainer._engine.names import parameters_of
 from raytrainer._engine.optim.named import NamedOptimizer, prefer_fused
 from raytrainer._engine.optim.offload.placement import StatePlacement, copy_for, place_state
-from raytrainer._engine.strategies.owners import Ownable, Shard, assign_owners
+from raytrainer._engine.strategies.owners import Ownable, Shard, assign_stripes
 
 # Workers that own nothing advance their schedules without ever stepping.
 warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before", module="raytrainer")
@@ -48,7 +48,7 @@ class OwnedOptimizers:
         self.apart = {shard.name for shard in apart}
         """The parameters whose shards have memory of their own, since no worker keeps them whole."""
         ownables = ownables_of(task, optimizers, may_slice=may_slice, apart=self.apart)
-        self.shards = assign_owners(ownables, group.size if sharded else 1)
+        self.shards = assign_stripes(ownables, group.size if sharded else 1)
         self.shards += [shard for shard in apart if shard.name in held]
         self.tensors = {s: self._tensor_for(s, apart.get(s)) for s in self.shards if s.owner == group.rank}
         """The tensor that the optimizers update for each shard owned here."""
@@ -64,6 +64,10 @@ class OwnedOptimizers:
 
     def parameter(self, name: str) -> nn.Parameter:
         return self._parameters[name]
+
+    def slices(self) -> list[torch.Tensor]:
+        """The tensors that the optimizers update in place of a parameter."""
+        return [each for shard, each in self.tensors.items() if each is not self._parameters[shard.name]]
 
     def check_groups(self) -> None:
         for name, named in self._optimizers.items():
@@ -167,9 +171,8 @@ class OwnedOptimizers:
 
     def _publish(self, optimizers: Iterable[NamedOptimizer]) -> None:
         shards = [shard for shard in self._shards_of(optimizers) if shard.name not in self.apart]
-        if self._group.size > 1 and shards:
-            weights = [shard.of(self._parameters[shard.name].detach()) for shard in shards]
-            publish(self._group, make_buckets(weights, [shard.owner for shard in shards]), weights)
+        weights = [shard.of(self._parameters[shard.name].detach()) for shard in shards]
+        publish(self._group, weights, [shard.owner for shard in shards])
 
     def _tensor_for(self, shard: Shard, values: torch.Tensor | None) -> nn.Parameter:
         parameter = self._parameters[shard.name]

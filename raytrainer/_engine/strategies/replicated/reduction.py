@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, zip_longest
 
@@ -26,18 +26,23 @@ _SubtreeSums = dict[range, torch.Tensor]
 class _BaseReduction(ABC):
     """Sums the sparse gradients. A subclass sums the dense ones."""
 
-    def __init__(self, exchange: Exchange, shares: Sequence[range]) -> None:
+    def __init__(
+        self, exchange: Exchange, shares: Sequence[range], wait_for_weights: Callable[[], None]
+    ) -> None:
         self._exchange, self._group, self._shares = exchange, exchange.group, shares
+        self._wait_for_weights = wait_for_weights
         self._used: set[str] = set()
         self._sparse: dict[str, dict[int, torch.Tensor]] = defaultdict(dict)
 
     def backward(self, loss: torch.Tensor | None, index: int) -> None:
+        self._wait_for_weights()
         self._backward(loss, index)
         for name, gradient in _take_gradients(self._exchange.sparse).items():
             self._sparse[name][index] = sparse.coalesced(gradient)
             self._used.add(name)
 
     def finish(self) -> Reduced:
+        self._wait_for_weights()
         sums = self._finish_dense() | self._finish_sparse()
         gradients = {shard: self._exchange.laid_out(shard, total) for shard, total in sums.items()}
         return Reduced(gradients, list(self._exchange.parameters), self._used)
@@ -65,14 +70,20 @@ class _BaseReduction(ABC):
 
 
 class OverlappedReduction(_BaseReduction):
-    """Sends each bucket as soon as the last backward pass has filled it and all buckets before it."""
+    """Sends each message as soon as the last backward pass has filled it and all messages before it."""
 
-    def __init__(self, exchange: Exchange, shares: Sequence[range], *, overlap: bool = True) -> None:
-        super().__init__(exchange, shares)
-        # This thread copies to shared memory itself, so there would be nothing to overlap.
-        self._overlap = overlap and self._group.size > 1 and not self._group.shared_gradients
+    def __init__(
+        self,
+        exchange: Exchange,
+        shares: Sequence[range],
+        wait_for_weights: Callable[[], None],
+        *,
+        overlap: bool = True,
+    ) -> None:
+        super().__init__(exchange, shares, wait_for_weights)
+        self._overlap = overlap and exchange.can_overlap
         senders = [rank for rank, share in enumerate(shares) if share]
-        self._reducer = start_reducer(self._group, exchange.buckets, senders)
+        self._reducer = start_reducer(self._group, exchange.messages, senders)
         self._lock = threading.Lock()
         self._ready: set[str] = set()
         self._sent = 0
@@ -102,17 +113,16 @@ class OverlappedReduction(_BaseReduction):
             self._send_ready()
 
     def _send_ready(self) -> None:
-        """Send the filled buckets in their fixed order, since NCCL pairs messages by their order alone."""
+        """Send the filled messages in their fixed order, since NCCL pairs them by their order alone."""
         exchange = self._exchange
-        while self._sent < len(exchange.buckets):
-            bucket = exchange.buckets[self._sent]
-            names = [shard.name for shard in exchange.shards_in(bucket)]
-            if not self._ready.issuperset(names):
+        while self._sent < len(exchange.messages):
+            message = exchange.messages[self._sent]
+            if not self._ready.issuperset(names := exchange.names[message]):
                 return
             self._sent += 1
-            self._reducer.add(bucket, exchange.pack(bucket, self._dense_gradients(names)))
+            self._reducer.add(message, exchange.pack(message, self._dense_gradients(names)))
             for name in names:
-                if exchange.last_bucket[name] is bucket:  # Its memory is freed as soon as it has been sent.
+                if exchange.last_message[name] is message:  # Its memory is freed as soon as it has been sent.
                     exchange.dense[name].grad = None
 
     def _dense_gradients(self, names: Sequence[str]) -> dict[str, torch.Tensor]:
@@ -140,8 +150,10 @@ class TreeReduction(_BaseReduction):
     Each worker sends the sums of the subtrees that it covers whole, and the owner completes the tree.
     """
 
-    def __init__(self, exchange: Exchange, shares: Sequence[range]) -> None:
-        super().__init__(exchange, shares)
+    def __init__(
+        self, exchange: Exchange, shares: Sequence[range], wait_for_weights: Callable[[], None]
+    ) -> None:
+        super().__init__(exchange, shares, wait_for_weights)
         self._sums: list[tuple[range, dict[str, torch.Tensor]]] = []
 
     def _backward(self, loss: torch.Tensor | None, index: int) -> None:

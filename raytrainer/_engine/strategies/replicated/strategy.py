@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 import torch
 from torch import nn
 
 from raytrainer._checkpoint.resume import Changes
-from raytrainer._comm.buckets import broadcast
 from raytrainer._comm.group import Group
+from raytrainer._comm.publishing import broadcast
 from raytrainer._core.errors import TaskError
 from raytrainer._core.state import SavedState, State, fetch_whole
 from raytrainer._engine.checksums import differing, digest_of
@@ -18,6 +19,7 @@ from raytrainer._engine.optim.named import NamedOptimizer
 from raytrainer._engine.strategies.base import Gradients, Reduction
 from raytrainer._engine.strategies.owners import Shard
 from raytrainer._engine.strategies.replicated import optimizer_state
+from raytrainer._engine.strategies.replicated.arriving_weights import ArrivingWeights
 from raytrainer._engine.strategies.replicated.exchange import Exchange
 from raytrainer._engine.strategies.replicated.owned_optimizers import OwnedOptimizers
 from raytrainer._engine.strategies.replicated.reduction import OverlappedReduction, TreeReduction
@@ -56,6 +58,7 @@ class ReplicatedStrategy:
         self._owned.start_training(optimizers.values())
         self._exchanges: dict[tuple[str, ...], Exchange] = {}
         self._exchange: Exchange | None = None
+        self._arriving = ArrivingWeights(task) if self._overlaps and group.size > 1 else None
 
     @property
     def sharded_names(self) -> Collection[str]:
@@ -64,18 +67,32 @@ class ReplicatedStrategy:
     @contextmanager
     def reduce(self, optimizers: Sequence[NamedOptimizer], shares: Sequence[range]) -> Iterator[Reduction]:
         self._owned.check_groups()
-        self._exchange = self._exchange_for(optimizers)
+        self._exchange = exchange = self._exchange_for(optimizers)
+        if self._arriving and exchange.can_overlap:
+            self._arriving.begin_forward_pass()
         if self._bitwise:
-            yield TreeReduction(self._exchange, shares)
+            yield TreeReduction(exchange, shares, self.wait_for_weights)
         else:
-            yield OverlappedReduction(self._exchange, shares, overlap=self._overlaps)
+            yield OverlappedReduction(exchange, shares, self.wait_for_weights, overlap=self._overlaps)
 
     def update(self, optimizers: Sequence[NamedOptimizer], gradients: Gradients) -> None:
         self._owned.update(optimizers, gradients)
 
     def publish(self, updated: Collection[str]) -> None:
-        assert self._exchange, "no gradients were reduced"
-        self._exchange.publish_weights(updated)
+        exchange, arriving = self._exchange, self._arriving
+        assert exchange, "no gradients were reduced"
+        if not arriving or not exchange.can_overlap:
+            for delivery in exchange.publish_weights(updated):
+                delivery.wait()
+            return
+        exchange.revise_order(partial(arriving.order_of_use, exchange.parameters))
+        late = arriving.can_be_late(self._owned.slices())
+        deliveries = exchange.publish_weights(updated)
+        arriving.expect({each: exchange.parameters_in(each.message) for each in deliveries}, late)
+
+    def wait_for_weights(self) -> None:
+        if self._arriving:
+            self._arriving.finish()
 
     def capture(self) -> State:
         self._owned.check_groups()
@@ -109,6 +126,7 @@ class ReplicatedStrategy:
         return nullcontext()
 
     def full_parameters(self) -> AbstractContextManager[None]:
+        self.wait_for_weights()
         return nullcontext()
 
     @contextmanager
@@ -127,7 +145,8 @@ class ReplicatedStrategy:
         return warnings
 
     def close(self) -> None:
-        pass
+        if self._arriving:
+            self._arriving.close()
 
     def _exchange_for(self, optimizers: Sequence[NamedOptimizer]) -> Exchange:
         """The exchange for what is trainable now. A task may freeze and unfreeze parameters between steps."""

@@ -28,7 +28,7 @@ _NEED_THE_LAYOUT = frozenset({"stride", "is_contiguous"})
 def absent_parameter_class(
     fetch: Callable[[list[torch.Tensor]], bool], layout_of: Callable[[torch.Tensor], torch.Tensor]
 ) -> type[nn.Parameter]:
-    """A call that needs values first passes its tensors to `fetch`, which returns whether any of them is sharded."""
+    """A call that needs values first passes its tensors to `fetch`, which returns whether any of them was absent."""
 
     class AbsentParameter(nn.Parameter):
         @classmethod
@@ -43,6 +43,10 @@ def absent_parameter_class(
             if fetch([each for each in tensors if isinstance(each, nn.Parameter)]):
                 return func(*args, **kwargs)
             return nn.Parameter.__torch_function__(func, types, args, kwargs)
+
+        def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+            fetch([self])  # The copy gets the class that this has now.
+            return nn.Parameter.__deepcopy__(self, memo)
 
     return AbsentParameter
 
