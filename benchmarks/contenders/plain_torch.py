@@ -29,7 +29,7 @@ def wrap(
             fully_shard(layer, reshard_after_forward=kind == "fsdp, resharding" or not tuned)
     elif kind != "alone":
         model = nn.parallel.DistributedDataParallel(
-            model, gradient_as_bucket_view=tuned, broadcast_buffers=not tuned, bucket_cap_mb=bucket_mb
+            model, gradient_as_bucket_view=tuned, forward_sync_buffers=not tuned, bucket_cap_mb=bucket_mb
         )
         if bf16:  # DDP refuses this hook by its name where there is no NCCL, though gloo can run it.
             model.register_comm_hook(None, lambda state, bucket: bf16_compress_hook(state, bucket))

@@ -169,10 +169,12 @@ def test_a_backward_pass_over_tcp_frees_its_gradients_as_it_sends_them(fit, pool
 def test_the_collectives_that_nccl_and_large_groups_use_match_over_gloo(fit, pool, optimize):
     def set_limits(peers, sharers):
         def apply(_):
+            buckets._ALWAYS_DIRECT_BELOW_BYTES = peers and always_direct
             buckets._MAX_DIRECT_PEERS_PER_OWNER, group_module._MAX_DIRECT_SHARERS = peers, sharers
 
         pool.ask(dict.fromkeys(range(4), apply))
 
+    always_direct = buckets._ALWAYS_DIRECT_BELOW_BYTES
     usual = buckets._MAX_DIRECT_PEERS_PER_OWNER, group_module._MAX_DIRECT_SHARERS
     expected = fit(Noisy, table(), table(20, seed=1), workers=3)
     set_limits(0, 0)
