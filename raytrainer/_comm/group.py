@@ -17,6 +17,7 @@ from raytrainer._comm.nccl import Communicator
 from raytrainer._comm.shared_memory import SharedMemoryBuffer, can_share_memory
 from raytrainer._comm.unix_sockets import LARGEST_FRAME, UnixSocketMesh
 from raytrainer._comm.waiter import Waiter
+from raytrainer._core.compute_timer import ComputeTimer
 from raytrainer._core.device import is_gpu
 from raytrainer._core.errors import PeerLostError
 
@@ -54,8 +55,10 @@ class Group:
     take short cuts: `UnixSocketMesh` for small messages, and a `SharedMemoryBuffer` for each step's tensors.
     """
 
-    def __init__(self, rank: int = 0, size: int = 1) -> None:
+    def __init__(self, rank: int = 0, size: int = 1, timer: ComputeTimer | None = None) -> None:
         self.rank, self.size = rank, size
+        self.timer = timer if timer and size > 1 else ComputeTimer()
+        """It is paused during every wait for a peer. A worker that is alone needs none."""
         self._waiter, self._nccl = Waiter(), Communicator()
         self._store: Any = None
         self._gloo: Any = None
@@ -219,7 +222,8 @@ class Group:
     def awaiting_peers(self) -> Iterator[None]:
         self.waiting = self.size > 1
         try:
-            yield
+            with self.timer.paused():
+                yield
         finally:
             self.waiting = False
 

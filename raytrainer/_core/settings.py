@@ -77,6 +77,8 @@ class Cluster:
     """Keep a recent copy of the state in memory, so that a lost worker costs few steps."""
     offload_optimizer: bool = False
     """Keep optimizer state in host memory, and bring it to the GPU piece by piece for each update."""
+    balance: bool | None = None
+    """Give faster workers more micro-batches. Unset: only with Plan.bitwise, where it can't change the result."""
 
     def __post_init__(self) -> None:
         check = Checks(self)
@@ -91,6 +93,8 @@ class Cluster:
         check.whole("max_restarts", least=0)
         check.positive("hang_timeout", "wait_timeout")
         check.flag("snapshots", "offload_optimizer")
+        if not isinstance(self.balance, bool | None):
+            check.refuse("balance", "True, False, or None to balance only with Plan.bitwise")
         check.store("device", str(self.device))
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", self.device):
             check.refuse("device", "'auto', 'cpu', 'cuda' or 'mps'")

@@ -1,6 +1,6 @@
 """Splits an epoch into steps and steps into micro-batches, and assigns the micro-batches to workers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
 from raytrainer._core.settings import Plan
@@ -42,4 +42,11 @@ def split_evenly(count: int, workers: int) -> tuple[range, ...]:
     """Splits `count` items into a contiguous range for each rank. Lower ranks take the remainder."""
     each, odd = divmod(count, workers)
     ends = accumulate((each + (rank < odd) for rank in range(workers)), initial=0)
+    return tuple(range(start, stop) for start, stop in pairwise(ends))
+
+
+def split_in_proportion(count: int, shares: Sequence[int]) -> tuple[range, ...]:
+    """Splits `count` items into a contiguous range for each rank. If the shares add up to `count`, they are exact."""
+    total = sum(shares)
+    ends = ((2 * count * end + total) // (2 * total) for end in accumulate(shares, initial=0))
     return tuple(range(start, stop) for start, stop in pairwise(ends))

@@ -18,6 +18,7 @@ from raytrainer._core.errors import (
 from raytrainer._core.reminder import awaiting_data
 from raytrainer._data.feed import Feed, View
 from raytrainer._data.steps import total_steps
+from raytrainer._driver.balancer import Balancer
 from raytrainer._driver.context import RunContext
 from raytrainer._driver.perf import PerfMeter
 from raytrainer._driver.regrouper import Regrouper
@@ -60,6 +61,7 @@ class Driver:
         self._regrouper = Regrouper(
             context, restorer, worker_group, self._total_steps, train.head(worker_group.watch)
         )
+        self._balancer = Balancer(context, train.rows)
         self._repeat_check = RepeatCheck(train, context.resume_policy.accepts_other_rows)
         self._validator = Validator(context, worker_group, valid)
         self._log_every = Trigger(run.log_every)
@@ -216,6 +218,7 @@ class Driver:
                 profiled,
                 progress.epochs,
                 self._undone,
+                self._balancer.shares_for_next_range(),
             )
             if profile := self._worker_group.train(steps, self._on_progress):
                 self._profile_from = None
@@ -238,7 +241,7 @@ class Driver:
 
     def _on_progress(self, progress_report: ProgressReport) -> bool:
         """Record the steps that have ended. Returns whether the workers should halt."""
-        progress, workers = self._progress, len(self._worker_group.ranks)
+        progress, ranks = self._progress, self._worker_group.ranks
         self._speed.peak_memory = progress_report.peak_memory
         for report in progress_report.reports:
             values = self._state.count_step(report)
@@ -247,9 +250,10 @@ class Driver:
             if self._log_every.is_due(progress.step):
                 self._log_steps()
             loss = next((value for key, value in values.items() if key.endswith("/loss")), None)
-            status = StepStatus(progress.step, progress.epoch, loss, report.rows, workers)
+            status = StepStatus(progress.step, progress.epoch, loss, report.rows, len(ranks))
             for reporter in self._context.reporters:
                 reporter.advanced(status)
+        self._balancer.observe(ranks, self._regrouper.usual_step_seconds)
         self._checkpointer.poll()
         return (
             self._context.signals.received is not None
@@ -257,6 +261,7 @@ class Driver:
             or self._validate_every.time_is_up()
             or self._save_every.time_is_up()
             or self._regrouper.wants_pause()
+            or self._balancer.has_new_shares
         )
 
     def _log_steps(self) -> None:
@@ -288,6 +293,7 @@ class Driver:
 
     def _regroup(self) -> None:
         self._regrouper.regroup(self._while_no_workers)
+        self._balancer.forget_group()
         if self._regrouper.formed and not self._started:
             self._begin()
 

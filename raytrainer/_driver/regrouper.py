@@ -66,6 +66,10 @@ class Regrouper:
         self._size = 0
         self._last_step_at = self._no_resize_wanted_at = time.monotonic()
 
+    @property
+    def usual_step_seconds(self) -> float:
+        return self._snapshots.pacer.usual_step_seconds
+
     def note_step(self, seconds: float) -> None:
         self._last_step_at = time.monotonic()
         self._snapshots.pacer.note_step(seconds)
@@ -180,7 +184,7 @@ class Regrouper:
     def _report(self, disruption: _Disruption) -> None:
         record, step = self._context.record, self._state.progress.step
         replayed = max(0, disruption.step - step)
-        replay_seconds = replayed * self._snapshots.pacer.usual_step_seconds
+        replay_seconds = replayed * self.usual_step_seconds
         self._last_step_at = time.monotonic()
         record.add_recovery(
             Recovery(

@@ -42,6 +42,18 @@ class StepStatus:
     workers: int
 
 
+@dataclass(frozen=True)
+class SlowWorker:
+    """A worker that holds the others up, or would if it weren't given less to do."""
+
+    rank: int
+    name: str
+    node: str
+    """Ray's id of its node."""
+    slowdown: float
+    """Its time for a micro-batch, over that of the faster workers."""
+
+
 class Reporter:
     """A tracker overrides the methods that it needs. They run on the driver's thread, so they must be quick."""
 
@@ -67,6 +79,9 @@ class Reporter:
 
     def regrouped(self, recoveries: tuple[Recovery, ...]) -> None:
         """The last of these recoveries has just happened."""
+
+    def slowed(self, step: int, workers: list[SlowWorker], advice: str) -> None:
+        """These workers have turned out to be slow. The slowest comes first, and none is reported twice."""
 
     def profiled(self, profile: Profile, steps: int, trace: Location) -> None: ...
 

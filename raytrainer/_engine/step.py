@@ -60,6 +60,7 @@ def train_step(engine: Engine, spec: StepSpec, rows: StepRows, wants_halt: Calla
     if report.halt is None:
         report.halt = any(engine.group.share(wants_halt()))
     engine.stopwatch.lap("update")
+    engine.group.timer.end_step()
     report.seconds = engine.stopwatch.read()
     return report
 
@@ -160,6 +161,7 @@ class _TrainingStep(Step):
                 reduction.backward(None, index)
                 continue
             engine.reseed("minimize", self.index, self._calls, index)
+            engine.group.timer.start(self._rows.sizes[index])
             with engine.autocast():
                 returned = loss_fn(batch)
             output = Output.read(returned, engine.metric_templates, getattr(loss_fn, "__name__", "loss_fn"))
@@ -178,6 +180,7 @@ class _TrainingStep(Step):
             if index == self._first:
                 engine.buffers.keep()
             engine.buffers.rewind()
+            engine.group.timer.stop()
             engine.stopwatch.lap("backward")
         return scalars, waiting
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from raytrainer._core.compute_timer import ComputeTotals
 from raytrainer._data.feed import View
 from raytrainer._engine.memory.estimate import WorkerNeeds
 from raytrainer._engine.step import StepReport
@@ -44,6 +45,8 @@ class StepRange:
     epoch: int = 0
     undone: Mapping[tuple[int, int], str] = field(default_factory=dict)
     """See `StepSpec`."""
+    shares: tuple[int, ...] | None = None
+    """How many of a full step's micro-batches each rank takes. None divides them evenly."""
 
 
 @dataclass(frozen=True)
@@ -58,3 +61,5 @@ class Heartbeat:
     progress: int = 0
     """A number that changes as long as the worker makes progress."""
     waits_for: Literal["data", "peers"] | None = None
+    compute: ComputeTotals = field(default_factory=ComputeTotals)
+    """It travels here, so that comparing the workers' speeds takes no message of its own."""

@@ -10,7 +10,7 @@ from itertools import islice
 from raytrainer._core.settings import Plan
 from raytrainer._data.feed import View
 from raytrainer._data.loader import Columns, Loader
-from raytrainer._data.steps import cut, deal, micro_batches, split_evenly
+from raytrainer._data.steps import cut, deal, micro_batches, split_evenly, split_in_proportion
 from raytrainer._worker.messages import StepRange
 
 Split = tuple[str, ...]
@@ -26,7 +26,10 @@ def step_layouts(
     """
     for step in islice(cut(range(steps.position, steps.view.stop), plan.batch_size), steps.max_steps):
         parts = micro_batches(step, plan)
-        yield parts, (deal if in_turn else split_evenly)(len(parts), workers)
+        if steps.shares:
+            yield parts, split_in_proportion(len(parts), steps.shares)
+        else:
+            yield parts, (deal if in_turn else split_evenly)(len(parts), workers)
 
 
 class RowReader:

@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from raytrainer._core.compute_timer import ComputeTotals
 
 # Limits how many peers' parts one worker stores, so that a lone worker on a new node isn't given them all.
 _MAX_COPIES_HELD = 2
@@ -10,10 +12,13 @@ _MAX_COPIES_HELD = 2
 
 @dataclass(frozen=True)
 class RankInfo:
-    """Where a worker runs, and whether it has been given notice."""
+    """Where a worker runs, whether it has been given notice, and how long its micro-batches have taken."""
 
     node: str
     leaving: bool = False
+    name: str = ""
+    """Tells a person which worker it is, and on which machine."""
+    compute: ComputeTotals = field(default_factory=ComputeTotals)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import torch
 from raytrainer._checkpoint.format import Checkpoint, PartRecord
 from raytrainer._checkpoint.resume import Changes
 from raytrainer._comm.group import Group, Rendezvous
+from raytrainer._core.compute_timer import ComputeTimer
 from raytrainer._core.device import is_gpu, peak_memory
 from raytrainer._core.device_errors import diagnosing
 from raytrainer._core.memory_advice import MemorySettings, Stage
@@ -75,6 +76,7 @@ class Worker:
         self._saves_a_copy = snapshots or device.type != "cpu"
         self._ran_out_of_memory = False
         self._group = Group()
+        self._timer = ComputeTimer(device, plan.micro_batch_size or plan.batch_size)
         self._replica: Replica | None = None
         self._total_steps: int | None = None
         self._head: View | None = None
@@ -241,7 +243,9 @@ class Worker:
     def heartbeat(self) -> Heartbeat:
         progress = self._stopwatch.laps + self._group.arrivals
         return Heartbeat(
-            progress, "peers" if self._group.waiting else "data" if self._rows.is_waiting else None
+            progress,
+            "peers" if self._group.waiting else "data" if self._rows.is_waiting else None,
+            self._timer.totals,
         )
 
     def progress_report(self) -> ProgressReport:
@@ -260,7 +264,8 @@ class Worker:
         if self._ran_out_of_memory:  # The error's traceback may still hold the failed step's tensors.
             self._ran_out_of_memory = False
             gc.collect()
-        self._group = Group(at.rank, at.size)
+        self._timer.abandon()
+        self._group = Group(at.rank, at.size, self._timer)
         if at.generation <= self._left_generation:
             self.leave()
         self._group.connect(at, self._address)

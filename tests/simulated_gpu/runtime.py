@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 import weakref
 from collections import deque
 from contextlib import nullcontext
@@ -33,6 +34,8 @@ class Gpu:
         self.host_waits = self.bytes_to_host = self.largest_tensor = self.caches_emptied = 0
         self.downloads_under_way = 0
         """Copies into pinned memory since the host last synchronized a stream."""
+        self.seconds_ahead = 0.0
+        """A test adds to it for kernels that take time on the GPU and none on the host."""
         self.before_kernel = lambda args: None
 
     def fail(self, code, text):
@@ -99,6 +102,24 @@ class Stream:
 DEFAULT_STREAM = Stream()
 
 
+class Event:
+    def __init__(self, device=None, *, enable_timing=False):
+        self._is_timed, self._time = enable_timing, None
+
+    def record(self, stream=None):
+        gpu.drain()  # like a kernel, it comes after the collectives that its stream waits for
+        self._time = time.perf_counter() + gpu.seconds_ahead
+
+    def query(self):
+        gpu.check()
+        return True
+
+    def elapsed_time(self, end):
+        if not (self._is_timed and end._is_timed):
+            raise RuntimeError("Both events must be created with argument 'enable_timing=True'.")
+        return 1000 * (end._time - self._time)
+
+
 def record_stream(tensor, stream=None):
     """torch records an event when it frees such memory, and aborts the process if that fails."""
     weakref.finalize(tensor.untyped_storage(), lambda: gpu.error and os.abort()).atexit = False
@@ -141,7 +162,7 @@ def install():
     )
     _setup_privateuseone_for_python_backend(TYPE, module)
     # A back end that is written in Python has no streams, allocator or pinned memory of its own.
-    torch.Stream, torch.empty_like = Stream, _empty_like
+    torch.Stream, torch.Event, torch.empty_like = Stream, Event, _empty_like
     torch.Tensor.record_stream = record_stream
     vars(torch.accelerator).update(
         current_stream=Stream.current,

@@ -10,6 +10,7 @@ import raytrainer as rt
 from raytrainer._api.job import Job
 from raytrainer._comm.backends import serve_store
 from raytrainer._comm.group import Rendezvous
+from raytrainer._core.compute_timer import ComputeTotals
 from raytrainer._core.numerics import Numerics
 from raytrainer._data.opening import LocalLauncher
 from raytrainer._driver.worker_group import PartWrites
@@ -57,7 +58,7 @@ class PoolWorkerGroup:
         workers = context.cluster.workers
         self.min_size, self.max_size = workers if isinstance(workers, tuple) else (workers, workers)
         self.device, self.calls = context.cluster.device, 0
-        self.waits = []
+        self.waits, self._compute = [], {}
         self._pool, self._faults = pool, list(faults)
         self._spec = {
             "make_task": make_task,
@@ -73,7 +74,10 @@ class PoolWorkerGroup:
 
     @property
     def ranks(self):
-        return [RankInfo(f"node {number // 2}", number in self._leaving) for number in self._group]
+        return [
+            RankInfo(f"node {n // 2}", n in self._leaving, f"worker {n} on node {n // 2}", self._compute[n])
+            for n in self._group
+        ]
 
     def await_workers(self, count, idle, reason=""):
         self.waits.append((count, reason))
@@ -111,9 +115,11 @@ class PoolWorkerGroup:
         left = steps.max_steps
         while steps.position < steps.view.stop and left != 0:
             one = replace(steps, max_steps=1)
-            progress_report = self.each(
-                lambda worker, one=one: (worker.train(one), worker.progress_report())[1]
-            )[0]
+            answers = self.each(
+                lambda worker, one=one: (worker.train(one), worker.progress_report(), worker.heartbeat())
+            )
+            self._compute |= {n: beat.compute for n, (*_, beat) in zip(self._group, answers, strict=True)}
+            progress_report = answers[0][1]
             steps = replace(
                 steps, step=steps.step + 1, position=steps.position + progress_report.reports[0].rows
             )
@@ -137,6 +143,7 @@ class PoolWorkerGroup:
         new = free[: max(0, count - len(self._ready))]
         self._pool.ask(dict.fromkeys(new, self._spec))
         self._ready += new
+        self._compute |= dict.fromkeys(new, ComputeTotals())
 
     def _ask(self, requests, victims):
         """The victims get SIGKILL while the others work on their requests."""

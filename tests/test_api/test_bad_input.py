@@ -32,6 +32,7 @@ plan = partial(rt.Plan, batch_size=8, epochs=1)
         (partial(rt.Cluster, workers=(3, 2)), "1 <= min <= max"),
         (partial(rt.Cluster, optimize="zero"), "'main' or 'sharded'"),
         (partial(rt.Cluster, device="gpu"), "'auto', 'cpu', 'cuda' or 'mps'"),
+        (partial(rt.Cluster, balance="yes"), "True, False, or None"),
         (partial(rt.Cluster, device="cuda:1", workers=2), "a number needs workers=0"),
         (partial(rt.Cluster, device="mps", workers=2), "one device"),
         (partial(rt.Cluster, resources={"CPU": -1}), "amounts of 0 or more"),

@@ -57,7 +57,11 @@ class RayWorkerGroup:
 
     @property
     def ranks(self) -> list[RankInfo]:
-        return [RankInfo(worker.place.node, worker.leaving) for worker in self._group if worker.place]
+        return [
+            RankInfo(worker.place.node, worker.leaving, str(worker), worker.last_beat.compute)
+            for worker in self._group
+            if worker.place and worker.last_beat
+        ]
 
     def await_workers(self, count: int, idle: Callable[[], None], reason: str = "") -> None:
         self._group = []

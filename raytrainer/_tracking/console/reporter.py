@@ -23,13 +23,14 @@ from raytrainer._core.settings import Cluster, Plan, Run
 from raytrainer._core.storage import Location
 from raytrainer._core.working_dir import is_submitted
 from raytrainer._driver.history import Point
-from raytrainer._driver.reporter import Outcome, Reporter, RunInfo, StepStatus
+from raytrainer._driver.reporter import Outcome, Reporter, RunInfo, SlowWorker, StepStatus
 from raytrainer._engine.profile import Profile
 from raytrainer._tracking.console import tables
 from raytrainer._tracking.console.memory_lines import describe_needs
 from raytrainer._tracking.console.progress_line import ProgressLine, counted, duration
 
 _REDRAW_SECONDS, _PLAIN_LINE_SECONDS = 0.25, 10.0
+_MAX_SLOW_WORKERS_NAMED = 5
 _MODES = {
     "sharded": ", optimizer sharded",
     "main": ", optimizer on rank 0",
@@ -137,6 +138,17 @@ class ConsoleReporter(Reporter):
             f"{last.cause}. {counted(last.steps_replayed, 'step')} to replay, {last.seconds_lost:.1f} s lost.",
             "yellow",
         )
+
+    def slowed(self, step: int, workers: list[SlowWorker], advice: str) -> None:
+        named, others = workers[:_MAX_SLOW_WORKERS_NAMED], workers[_MAX_SLOW_WORKERS_NAMED:]
+        findings = [
+            f"Rank {each.rank}, {each.name}, holds the others up: it takes {each.slowdown:.1f} times as long for a "
+            "micro-batch."
+            for each in named
+        ]
+        if others:
+            findings.append(f"The same goes for {counted(len(others), 'more worker')}.")
+        self.say(" ".join([*findings, advice]), "yellow")
 
     def profiled(self, profile: Profile, steps: int, trace: Location) -> None:
         self._console.print(tables.profile_table(profile, steps))

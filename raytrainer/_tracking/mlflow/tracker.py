@@ -25,7 +25,7 @@ from raytrainer._core.result import Recovery, Result
 from raytrainer._core.settings import Cluster, Run
 from raytrainer._core.storage import Location
 from raytrainer._driver.history import Point
-from raytrainer._driver.reporter import Outcome, Reporter, RunInfo
+from raytrainer._driver.reporter import Outcome, Reporter, RunInfo, SlowWorker
 from raytrainer._engine.profile import Profile
 from raytrainer._tracking.mlflow.destination import (
     LOG_CHECKPOINTS_TAG,
@@ -50,6 +50,7 @@ _FLUSH_SECONDS, _ABORT_SECONDS, _SLOW_BYTES_PER_SECOND = 30.0, 0.5, 5e6
 # Whoever sees FINISHED expects the last points to be there, so the status waits this long for stalled ones.
 _STATUS_DELAY_SECONDS = 5.0
 _QUIET_SECONDS = 10.0
+_MAX_SLOW_WORKERS_IN_A_TAG = 20  # MLflow limits a tag's length.
 
 
 class _StoppedError(Exception):
@@ -115,6 +116,12 @@ class Tracker(Reporter):
 
     def regrouped(self, recoveries: tuple[Recovery, ...]) -> None:
         self._set_tag(f"raytrainer.recovery.{len(recoveries)}", json.dumps(asdict(recoveries[-1])))
+
+    def slowed(self, step: int, workers: list[SlowWorker], advice: str) -> None:
+        named = [asdict(each) for each in workers[:_MAX_SLOW_WORKERS_IN_A_TAG]]
+        self._set_tag(
+            f"raytrainer.slow_workers.{step}", json.dumps({"count": len(workers), "slowest": named})
+        )
 
     def profiled(self, profile: Profile, steps: int, trace: Location) -> None:
         self.attached(trace, "profile")
