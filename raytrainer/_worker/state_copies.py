@@ -117,8 +117,9 @@ class StateCopies:
     def _all_have_room(self, group: Group, size: int, step_bytes: int) -> bool:
         """Whether every node can hold `size` more bytes for each of its workers, and their next step."""
         needed = max(0, size - self._pool.free_bytes)
-        is_within_own_limits = needed + step_bytes <= host_memory.spare_bytes_of_process()
-        spare = host_memory.spare_bytes() if is_within_own_limits else 0
+        # Reading the limits takes a millisecond, and a worker that reuses its memory has no need of them.
+        may_grow = needed > 0 and needed + step_bytes <= host_memory.spare_bytes_of_process()
+        spare = host_memory.spare_bytes() if may_grow else 0
         shares = group.share([self._node, needed, step_bytes, spare])
         on_node: Counter[str] = Counter()
         for node, copies, step, _ in shares:
