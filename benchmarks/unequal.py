@@ -20,12 +20,12 @@ CONTENDERS: dict[str, dict[str, Any]] = {
     "bitwise": {"bitwise": True},
     "fully sharded": {"optimize": "fully_sharded"},
 }
-FIRST_TIMED_STEP = 18
+FIRST_TIMED_STEP = 22
 
 
 def measure(scratch: Path, steps: int, ideal: float, **options: Any) -> dict[str, Any]:
     last = FIRST_TIMED_STEP + steps
-    with Job(scratch, WORK, "sleeping", **options) as job:
+    with Job(scratch, WORK, "unequal_workers", **options) as job:
         job.await_step(last + 1)
         ends = {line.step: line.time for line in job.lines()}
         seconds = (ends[last] - ends[FIRST_TIMED_STEP]) / steps
@@ -39,9 +39,9 @@ def measure(scratch: Path, steps: int, ideal: float, **options: Any) -> dict[str
 
 
 def main(
-    micro_batches: int = 24, milliseconds: float = 30, steps: int = 20, only: tuple[str, ...] = ()
+    micro_batches: int = 24, milliseconds: float = 30, steps: int = 15, only: tuple[str, ...] = ()
 ) -> None:
-    """Times each contender after its first 18 steps.
+    """Times each contender after its first 22 steps, by which the shares have settled.
 
     Args:
         micro_batches: How many a step has. DDP needs a multiple of 3.

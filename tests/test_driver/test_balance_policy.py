@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import raytrainer as rt
-from raytrainer._core.compute_timer import ComputeTotals
+from raytrainer._core.compute_timer import ComputeTimer, ComputeTotals
 from raytrainer._data.steps import split_evenly, split_in_proportion
 from raytrainer._driver.shares import StepWork
 from raytrainer._driver.speeds import SpeedEstimate
@@ -110,3 +110,15 @@ def test_a_step_of_any_length_is_covered_once_and_in_proportion():
         split = split_in_proportion(count, (5, 1, 6))
         assert [index for share in split for index in share] == list(range(count))
         assert np.abs(np.array([*map(len, split)]) - np.array([5, 1, 6]) * count / 12).max() < 1
+
+
+def test_a_short_micro_batch_and_one_of_a_failed_step_are_not_timed():
+    timer = ComputeTimer(rows=4)
+    timer.start(4)
+    timer.stop()
+    timer.abandon()
+    for rows in (4, 5, 3):
+        timer.start(rows)
+        timer.stop()
+    timer.end_step()
+    assert (timer.totals.steps, timer.totals.micro_batches) == (1, 2)
