@@ -24,21 +24,20 @@ class ComputeTotals(NamedTuple):
 class ComputeTimer:
     """On a GPU the host runs ahead, so the times come from events in the stream, once the GPU has passed them.
 
-    It times only micro-batches of at least `rows` rows, since a shorter one says little about a worker's speed.
-    Without `rows` it does nothing.
+    Without a device it times nothing.
     """
 
-    def __init__(self, device: torch.device | None = None, rows: int | None = None) -> None:
+    def __init__(self, device: torch.device | None = None) -> None:
         self.totals = ComputeTotals()
         """Any thread may read this."""
-        self._gpu, self._rows = device if device and is_gpu(device) else None, rows
+        self._is_on, self._gpu = device is not None, device if device and is_gpu(device) else None
         self._marks: list[Any] | None = None
         """The starts and ends of the current micro-batch's stretches of work, in turn. None while nothing is timed."""
         self._unread: deque[list[Any]] = deque()
 
-    def start(self, rows: int) -> None:
-        """Start to time a micro-batch of this many rows."""
-        self._marks = [self._mark()] if self._rows and rows >= self._rows else None
+    def start(self, *, is_short: bool = False) -> None:
+        """Start to time a micro-batch, unless it is a short one, which says little about the worker's speed."""
+        self._marks = [self._mark()] if self._is_on and not is_short else None
 
     def stop(self) -> None:
         marks, self._marks = self._marks, None

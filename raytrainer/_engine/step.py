@@ -161,7 +161,7 @@ class _TrainingStep(Step):
                 reduction.backward(None, index)
                 continue
             engine.reseed("minimize", self.index, self._calls, index)
-            engine.group.timer.start(self._rows.sizes[index])
+            engine.group.timer.start(is_short=self._rows.sizes[index] < (engine.plan.micro_batch_size or 0))
             with engine.autocast():
                 returned = loss_fn(batch)
             output = Output.read(returned, engine.metric_templates, getattr(loss_fn, "__name__", "loss_fn"))

@@ -76,7 +76,7 @@ class Worker:
         self._saves_a_copy = snapshots or device.type != "cpu"
         self._ran_out_of_memory = False
         self._group = Group()
-        self._timer = ComputeTimer(device, plan.micro_batch_size or plan.batch_size)
+        self._timer = ComputeTimer(device)
         self._replica: Replica | None = None
         self._total_steps: int | None = None
         self._head: View | None = None

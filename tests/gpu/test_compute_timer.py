@@ -20,9 +20,9 @@ def run_kernels(seconds):
 
 
 def test_kernels_count_unless_the_timer_is_paused_and_the_host_never_waits():
-    timer, waits = ComputeTimer(DEVICE, rows=4), []
+    timer, waits = ComputeTimer(DEVICE), []
     with counting_waits(waits):
-        timer.start(4)
+        timer.start()
         run_kernels(0.1)
         with timer.paused():
             run_kernels(2)
@@ -37,8 +37,8 @@ def test_kernels_count_unless_the_timer_is_paused_and_the_host_never_waits():
 
 @needs_simulation
 def test_a_micro_batch_is_read_only_once_the_gpu_has_finished_it(monkeypatch):
-    timer = ComputeTimer(DEVICE, rows=4)
-    timer.start(4)
+    timer = ComputeTimer(DEVICE)
+    timer.start()
     timer.stop()
     with monkeypatch.context() as busy:
         busy.setattr(torch.Event, "query", lambda event: False)

@@ -143,7 +143,7 @@ def _serve(requests, control, number, set_up):
                 control.send(worker.leave(generation))
 
     address = LOOPBACK if number < 3 else "127.0.0.3"
-    worker = Worker(None, rt.Plan(batch_size=1, steps=1), torch.device("cpu"))
+    worker = Worker(None, None, torch.device("cpu"))
     threading.Thread(target=obey, daemon=True).start()
     torch.set_num_threads(1)
     cloudpickle.loads(set_up)(number)

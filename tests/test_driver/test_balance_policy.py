@@ -4,6 +4,7 @@ from itertools import product
 
 import numpy as np
 import pytest
+import torch
 
 import raytrainer as rt
 from raytrainer._core.compute_timer import ComputeTimer, ComputeTotals
@@ -113,12 +114,12 @@ def test_a_step_of_any_length_is_covered_once_and_in_proportion():
 
 
 def test_a_short_micro_batch_and_one_of_a_failed_step_are_not_timed():
-    timer = ComputeTimer(rows=4)
-    timer.start(4)
+    timer = ComputeTimer(torch.device("cpu"))
+    timer.start()
     timer.stop()
     timer.abandon()
-    for rows in (4, 5, 3):
-        timer.start(rows)
+    for is_short in (False, False, True):
+        timer.start(is_short=is_short)
         timer.stop()
     timer.end_step()
     assert (timer.totals.steps, timer.totals.micro_batches) == (1, 2)
