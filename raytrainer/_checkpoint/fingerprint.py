@@ -14,6 +14,8 @@ from raytrainer._core.settings import Interval, Plan, Run
 
 RunFingerprint = dict[str, Any]
 LIMITS = ("plan.epochs", "plan.steps")
+IMPLIED: RunFingerprint = {"plan.master_weights": False}
+"""The settings that older checkpoints lack, with the values that their runs had."""
 
 
 def fingerprint_of_settings(plan: Plan, run: Run) -> RunFingerprint:

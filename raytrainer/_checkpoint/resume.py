@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from raytrainer._checkpoint.fingerprint import LIMITS, RunFingerprint
+from raytrainer._checkpoint.fingerprint import IMPLIED, LIMITS, RunFingerprint
 from raytrainer._checkpoint.format import Checkpoint
 from raytrainer._core.errors import CheckpointError, ConfigError
 from raytrainer._core.settings import Plan
@@ -36,6 +36,11 @@ class Changes:
     @property
     def model(self) -> bool:
         return any(name.startswith("model.") for name in self.names)
+
+    @property
+    def weight_types(self) -> bool:
+        """Whether the optimizers may now update weights of another type."""
+        return self.model or "plan.master_weights" in self.names
 
     @property
     def validation_sets(self) -> tuple[str, ...]:
@@ -73,7 +78,8 @@ class ResumePolicy:
             raise CheckpointError(
                 f"{checkpoint.folder} follows a newer order of rows than this one. Upgrade raytrainer."
             )
-        before = {key: value for key, value in manifest["facts"].items() if key.startswith(parts)}
+        stored = IMPLIED | manifest["facts"]
+        before = {key: value for key, value in stored.items() if key.startswith(parts)}
         differences = {key: text for key in before | now if (text := _difference(key, before, now))}
         if refused := {key: text for key, text in differences.items() if not self._accepts(key)}:
             raise ConfigError(_refusal(manifest["name"], refused, before, now))

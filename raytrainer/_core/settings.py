@@ -33,6 +33,8 @@ class Plan:
     """Leave out an epoch's last step if it is short."""
     precision: Literal["bf16", "fp16"] | None = None
     """Run forward passes under autocast. Weights and gradient sums keep their type."""
+    master_weights: bool = False
+    """With bf16: workers hold and exchange bfloat16 weights and gradients, and owners update float32 weights."""
     clip_grad_norm: float | None = None
     """Scale the gradient down to this global norm."""
     on_nonfinite: Literal["stop", "skip"] = "stop"
@@ -45,9 +47,11 @@ class Plan:
         check.whole("batch_size", least=1)
         check.whole("micro_batch_size", "epochs", "steps", "shuffle_window", least=1, optional=True)
         check.whole("seed", least=0)
-        check.flag("shuffle", "drop_last", "bitwise")
+        check.flag("shuffle", "drop_last", "master_weights", "bitwise")
         check.positive("clip_grad_norm", optional=True)
         check.choice("precision", None, "bf16", "fp16")
+        if self.master_weights and self.precision != "bf16":
+            check.refuse("precision", "'bf16' with master_weights, whose workers hold bfloat16 weights")
         check.choice("on_nonfinite", "stop", "skip")
         if self.epochs is None and self.steps is None:
             raise ConfigError("The plan has no end. Set Plan.epochs or Plan.steps.")

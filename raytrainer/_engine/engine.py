@@ -11,6 +11,7 @@ from raytrainer._core.settings import Plan
 from raytrainer._engine.buffers import Buffers
 from raytrainer._engine.checksums import not_finite
 from raytrainer._engine.description import describe
+from raytrainer._engine.full_parameters import FullParameters
 from raytrainer._engine.loss_scaler import LossScaler
 from raytrainer._engine.metrics.metric_set import MetricSet
 from raytrainer._engine.metrics.results import Scores
@@ -20,6 +21,7 @@ from raytrainer._engine.replica import Columns, Replica
 from raytrainer._engine.side_effects import SideEffects
 from raytrainer._engine.stopwatch import Stopwatch
 from raytrainer._engine.strategies.choose import choose_strategy
+from raytrainer._engine.strategies.master_choice import master_warnings
 from raytrainer._engine.task import Task
 
 
@@ -44,8 +46,15 @@ class Engine(Replica):
         # This comes first, since a strategy changes the optimizers' groups.
         self.description = describe(task, optimizers)
         self.strategy = choose_strategy(
-            optimize, task, optimizers, group, bitwise=plan.bitwise, offload=offload
+            optimize,
+            task,
+            optimizers,
+            group,
+            bitwise=plan.bitwise,
+            offload=offload,
+            master_weights=plan.master_weights,
         )
+        self.full_parameters = FullParameters(task, self.strategy)
         self.has_sharded_weights = bool(self.strategy.sharded_names)
         self.buffers = Buffers(task)
         self.loss_scaler = LossScaler(plan.precision == "fp16", plan.on_nonfinite == "skip")
@@ -79,11 +88,25 @@ class Engine(Replica):
         for named in self.optimizers.values():
             named.advance_to(epochs=epoch)
         self.side_effects.begin_step()
+        self.full_parameters.begin_step()
+
+    def enter_run_step(self) -> None:
+        """Call this where the task's own `run_step` code starts or goes on."""
+        self.full_parameters.enter_run_step()
+        self.side_effects.enter_run_step()
+
+    def leave_run_step(self) -> None:
+        self.side_effects.leave_run_step()
+        self.full_parameters.leave_run_step()
 
     def warnings(self, step: int, epoch: int) -> list[str]:
         """What looked like a mistake in the step that has just ended."""
-        checks = self._schedule_checks if self.side_effects.checks_fully else []
-        return [*self.side_effects.warnings, *filter(None, [check.warning(step, epoch) for check in checks])]
+        warnings = [*self.side_effects.warnings, *self.full_parameters.warnings]
+        if self.side_effects.checks_fully:
+            warnings += filter(None, [check.warning(step, epoch) for check in self._schedule_checks])
+            if self.plan.master_weights:
+                warnings += master_warnings(self.task, self.strategy.masters.parameters, self.updated)
+        return warnings
 
     def validate(self, micro_batches: Iterable[tuple[int, int, Columns]]) -> Scores:
         with self.strategy.evaluating():

@@ -53,9 +53,9 @@ def train_step(engine: Engine, spec: StepSpec, rows: StepRows, wants_halt: Calla
     report = StepReport(sum(rows.sizes))
     step = _TrainingStep(engine, spec, rows, report, wants_halt)
     engine.reseed("step", spec.index, 0)
-    engine.side_effects.enter_run_step()
+    engine.enter_run_step()
     engine.task.run_step(step)
-    engine.side_effects.leave_run_step()
+    engine.leave_run_step()
     report.warnings += engine.warnings(spec.index, spec.epoch)
     if report.halt is None:
         report.halt = any(engine.group.share(wants_halt()))
@@ -95,7 +95,7 @@ class _TrainingStep(Step):
         engine, strategy, prefix = self._engine, self._engine.strategy, f"{name}/" if name else ""
         chosen = select_optimizers(engine.optimizers, optimizers)
         scale = engine.loss_scaler.loss_scale
-        engine.side_effects.leave_run_step()
+        engine.leave_run_step()
 
         with strategy.reduce(chosen, self._rows.shares) as reduction:
             scalars, metric_arguments = self._run_micro_batches(loss_fn, reduction, prefix)
@@ -112,6 +112,7 @@ class _TrainingStep(Step):
             limit = engine.plan.clip_grad_norm if clip_grad_norm is FROM_PLAN else clip_grad_norm
             factor = (1.0 if limit is None else min(1.0, limit / (grad_norm + 1e-6))) / scale
             engine.is_updating = True
+            strategy.masters.widen_gradients(reduced.gradients)  # Clipping would round them once more.
             strategy.update(chosen, _scaled(reduced.gradients, agreed.used, factor))
             engine.is_updating = False
             engine.updated |= agreed.used
@@ -124,11 +125,11 @@ class _TrainingStep(Step):
 
         self._calls += 1
         engine.reseed("step", self.index, self._calls)  # Each worker's micro-batches had seeds of their own.
-        engine.side_effects.enter_run_step()
+        engine.enter_run_step()
         return Update(reason is None, math.nan if loss is None else loss, grad_norm)
 
     def full_parameters(self) -> AbstractContextManager[None]:
-        return self._engine.strategy.full_parameters()
+        return self._engine.full_parameters.block()
 
     def _collate(self) -> tuple[dict[int, Any], list[Weights]]:
         """Returns this worker's batches by index, and the loss weights of all workers' batches."""

@@ -73,7 +73,10 @@ class Step(ABC):
 
     @abstractmethod
     def full_parameters(self) -> AbstractContextManager[None]:
-        """Inside this block, every weight is whole and current on every worker, as an EMA needs."""
+        """Inside this block, every weight is whole and current on every worker, as an EMA needs.
+
+        With `Plan.master_weights`, they are the float32 weights.
+        """
 
 
 class Task(nn.Module):

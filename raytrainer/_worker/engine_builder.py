@@ -51,6 +51,7 @@ class EngineBuilder:
             optimize=settings.optimize,
             bitwise=settings.plan.bitwise,
             offload=settings.offload,
+            master_weights=settings.plan.master_weights,
         )
         find_used = partial(self._used_parameters, task, estimate, group, sample)
         shortage = self._memory_check.shortage(estimate, group, most, find_used)

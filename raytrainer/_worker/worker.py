@@ -259,11 +259,11 @@ class Worker:
         # An error from NCCL's abort must surface now, or it would look like the task's.
         if is_gpu(self._device):
             torch.accelerator.synchronize(self._device)
-        self._close_replica()  # This frees the optimizer state before NCCL asks for memory.
-        self._tasks.reset()
         if self._ran_out_of_memory:  # The error's traceback may still hold the failed step's tensors.
             self._ran_out_of_memory = False
             gc.collect()
+        self._close_replica()  # This frees the optimizer state before NCCL asks for memory.
+        self._tasks.reset()
         self._timer.abandon()
         self._group = Group(at.rank, at.size, self._timer)
         if at.generation <= self._left_generation:

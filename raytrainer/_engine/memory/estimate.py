@@ -11,6 +11,7 @@ from raytrainer._engine.memory.state_sizes import has_known_state
 from raytrainer._engine.memory.tensor_sizes import Place, tensor_sizes
 from raytrainer._engine.optim.named import NamedOptimizer
 from raytrainer._engine.optim.offload.placement import MAX_PIECE_BYTES, MIN_PIECES
+from raytrainer._engine.strategies.master_choice import names_with_masters
 from raytrainer._engine.task import Task
 
 _PLACES: tuple[Place, ...] = ("device", "host")
@@ -22,7 +23,7 @@ class Needs:
     """The bytes that one worker needs in one kind of memory."""
 
     weights: int
-    """Those that it holds between steps, with the buffers."""
+    """Those that it holds between steps, with the buffers and its master weights."""
     gathered: int
     """The sharded weights that it holds whole during a pass."""
     gradients: int
@@ -55,9 +56,11 @@ class MemoryEstimate:
         optimize: str,
         bitwise: bool = False,
         offload: bool = False,
+        master_weights: bool = False,
     ) -> None:
         self._layout = Layout(task, optimizers, optimize, bitwise=bitwise)
-        tensors = tensor_sizes(task, optimizers, device)
+        rounded = names_with_masters(task, optimizers.values()) if master_weights else set()
+        tensors = tensor_sizes(task, optimizers, device, rounded)
         self._offload, self._names = offload, [each.name for each in tensors]
         self.trainable = {each.name for each in tensors if each.trainable}
         kinds = [named.optimizer for named in optimizers.values()]
@@ -65,6 +68,8 @@ class MemoryEstimate:
         # These arrays have an entry for each tensor.
         self._weight = np.array([each.weight for each in tensors], float)
         self._gradient = np.array([each.gradient for each in tensors], float)
+        self._master = np.array([each.master for each in tensors], float)
+        self._summed = np.maximum(self._gradient, self._master)  # An owner's gradient has its master's type.
         self._state = np.array([each.state for each in tensors], float)
         self._in = {place: self._mask(t.name for t in tensors if t.place == place) for place in _PLACES}
         self._units = [self._mask(names) for names in self._layout.units]
@@ -94,23 +99,23 @@ class MemoryEstimate:
         state = self._resting_state(shares, place, trained)
         if self._offload and place == "device":
             state = self._uploaded_state(shares, trained)
+        whole, summed = gradient * ~self._sharded, self._summed * self._in[place] * trained
         columns = (
-            weight @ shares.stored,
+            weight @ shares.stored + (self._master * self._in[place]) @ shares.owned,
             gathered[:1].sum(0) + _largest(gathered[1:], _UNITS_AT_ONCE),
-            gradient[~self._sharded].sum()
-            + (gradient * self._sharded) @ shares.owned
-            + _largest(in_flight, _UNITS_AT_ONCE),
+            whole.sum() + (summed - whole) @ shares.owned + _largest(in_flight, _UNITS_AT_ONCE),
             state,
         )
         return [Needs(*map(round, values)) for values in zip(*columns, strict=True)]
 
     def _lower_bound(self, shares: Shares, place: Place, trained: np.ndarray) -> np.ndarray:
         """A worker holds less than expected if it sends gradients off early, or steps its optimizers in turn."""
-        weight, gradient = self._weight * self._in[place], self._gradient * self._in[place] * trained
+        weight, gradient = self._weight * self._in[place], self._summed * self._in[place] * trained
         gathered = self._by_unit(weight, shares)
         in_a_pass = gathered[:1].sum(0) + _largest(gathered[1:], 1)
         in_an_update = [(gradient * held) @ shares.owned for held in self._held_by]
         resting = (weight * self._exact) @ shares.stored + self._resting_state(shares, place, trained)
+        resting += (self._master * self._in[place]) @ shares.owned
         return resting + np.max([in_a_pass, *in_an_update], axis=0)
 
     def _resting_state(self, shares: Shares, place: Place, trained: np.ndarray) -> np.ndarray:
@@ -122,7 +127,8 @@ class MemoryEstimate:
     def _uploaded_state(self, shares: Shares, trained: np.ndarray) -> np.ndarray:
         """A piece is a run of whole shards, so it is at least as large as one of them."""
         here = self._in["device"] * trained
-        states, weights = (self._state * here)[:, None] * shares.owned, (self._weight * here) @ shares.owned
+        states = (self._state * here)[:, None] * shares.owned
+        weights = (np.maximum(self._weight, self._master) * here) @ shares.owned
         piece = states.sum(0) * np.minimum(1 / MIN_PIECES, MAX_PIECE_BYTES / np.maximum(weights, 1))
         return np.minimum(states.sum(0), _largest(np.maximum(states, piece), _PIECES_AT_ONCE))
 

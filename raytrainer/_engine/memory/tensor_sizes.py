@@ -1,8 +1,8 @@
 """Reads the sizes of a task's tensors, and of their gradients and optimizer state."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -34,12 +34,14 @@ class TensorSize:
     """While it is trainable. A sparse gradient's size depends on the data, and counts as 0."""
     state: int = 0
     optimizer: str | None = None
+    master: int = 0
+    """The float32 copy that its owners keep, if it is held in bfloat16."""
 
 
 def tensor_sizes(
-    task: nn.Module, optimizers: Mapping[str, NamedOptimizer], device: torch.device
+    task: nn.Module, optimizers: Mapping[str, NamedOptimizer], device: torch.device, rounded: Collection[str]
 ) -> list[TensorSize]:
-    """The optimizers must be as `configure_optimizers` returned them."""
+    """The optimizers must be as `configure_optimizers` returned them. The `rounded` parameters have masters."""
     sparse = sparse_weights(task, optimizers.values())
     state, holders = Counter[int](), {}
     for named in optimizers.values():
@@ -60,10 +62,21 @@ def tensor_sizes(
         )
         for name, each in parameters_of(task).items()
     ]
+    numels = {name: each.numel() for name, each in parameters_of(task).items() if name in rounded}
+    parameters = [
+        _with_master(each, numels[each.name]) if each.name in numels else each for each in parameters
+    ]
     return parameters + [
         TensorSize(name, _place(each.device, device), _bytes(each), _is_exact(each))
         for name, each in task.named_buffers()
     ]
+
+
+def _with_master(built: TensorSize, numel: int) -> TensorSize:
+    half, master = numel * torch.bfloat16.itemsize, numel * torch.float32.itemsize
+    return replace(
+        built, weight=half, gradient=half, state=built.state * master // built.weight, master=master
+    )
 
 
 def _bytes(tensor: torch.Tensor) -> int:

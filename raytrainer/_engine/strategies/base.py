@@ -10,6 +10,7 @@ import torch
 from raytrainer._checkpoint.resume import Changes
 from raytrainer._core.state import SavedState, State
 from raytrainer._engine.optim.named import NamedOptimizer
+from raytrainer._engine.strategies.master_weights import MasterWeights
 from raytrainer._engine.strategies.owners import Shard
 
 Gradients = dict[Shard, torch.Tensor]
@@ -43,6 +44,10 @@ class Strategy(Protocol):
     @property
     def sharded_names(self) -> Collection[str]:
         """The weights whose values a worker may use only inside `reduce`, `forward_passes` or `full_parameters`."""
+
+    @property
+    def masters(self) -> MasterWeights:
+        """The float32 values of the weights that are held in bfloat16. Without `Plan.master_weights` it has none."""
 
     def reduce(
         self, optimizers: Sequence[NamedOptimizer], shares: Sequence[range]

@@ -6,6 +6,7 @@ from raytrainer._comm.group import Group
 from raytrainer._engine.optim.named import NamedOptimizer
 from raytrainer._engine.strategies.base import Strategy
 from raytrainer._engine.strategies.fully_sharded.strategy import FullyShardedStrategy
+from raytrainer._engine.strategies.master_choice import names_with_masters
 from raytrainer._engine.strategies.replicated.strategy import ReplicatedStrategy
 from raytrainer._engine.task import Task
 
@@ -18,9 +19,19 @@ def choose_strategy(
     *,
     bitwise: bool,
     offload: bool,
+    master_weights: bool,
 ) -> Strategy:
+    rounded = names_with_masters(task, optimizers.values()) if master_weights else set()
     if optimize == "fully_sharded":
-        return FullyShardedStrategy(task, optimizers, group, bitwise=bitwise, offload=offload)
+        return FullyShardedStrategy(
+            task, optimizers, group, bitwise=bitwise, offload=offload, rounded=rounded
+        )
     return ReplicatedStrategy(
-        task, optimizers, group, sharded=optimize == "sharded", bitwise=bitwise, offload=offload
+        task,
+        optimizers,
+        group,
+        sharded=optimize == "sharded",
+        bitwise=bitwise,
+        offload=offload,
+        rounded=rounded,
     )

@@ -49,7 +49,7 @@ class Coordinator:
         self._weights = {weight.name: weight for unit in units for weight in unit}
         self._ready: dict[str, torch.Tensor] = {}
         self._in_flight = deque[tuple[GradientTransfer, int]]()
-        self._sums = defaultdict[ShardedWeight, GradientSum](TreeSum if bitwise else RunningSum)
+        self._sums = dict[ShardedWeight, GradientSum]()
         # Gradients are handed in, and awaited, once they exceed this. On a GPU they queue behind the gather of a
         # whole block, so with less the next kernels would wait.
         block = max(sum(weight.layout.nbytes for weight in unit) for unit in units[1:] or units)
@@ -71,7 +71,7 @@ class Coordinator:
         while not self._round(())[1]:
             pass
         self._complete_down_to(None)
-        sums, self._sums = self._sums, defaultdict()
+        sums, self._sums = self._sums, {}
         return {w.own_shard: w.shaped(each.total()) for w, each in sums.items() if w.own_shard}
 
     def _round(self, units: Collection[int]) -> tuple[dict[int, Gather], bool]:
@@ -109,4 +109,10 @@ class Coordinator:
             transfer, complete = in_flight.popleft()
             self._group.wait(transfer.works)
             for micro_batch, gradient in transfer.arrivals:
-                self._sums[transfer.weight].add(micro_batch, gradient, complete)
+                self._sum_for(transfer.weight).add(micro_batch, gradient, complete)
+
+    def _sum_for(self, weight: ShardedWeight) -> GradientSum:
+        if weight not in self._sums:
+            dtype = torch.float32 if weight.has_master else weight.layout.dtype
+            self._sums[weight] = TreeSum() if self._bitwise else RunningSum(dtype)
+        return self._sums[weight]

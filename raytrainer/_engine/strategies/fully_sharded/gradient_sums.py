@@ -15,13 +15,14 @@ class GradientSum(Protocol):
 
 
 class RunningSum:
-    """Adds them as they come."""
+    """Adds them as they come, in the type `dtype`."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
         self._total: torch.Tensor | None = None
 
     def add(self, micro_batch: int, gradient: torch.Tensor, complete: int) -> None:
-        self._total = _alone(gradient) if self._total is None else self._total.add_(gradient)
+        self._total = _alone(gradient.to(self._dtype)) if self._total is None else self._total.add_(gradient)
 
     def total(self) -> torch.Tensor:
         assert self._total is not None, "no gradient has arrived"

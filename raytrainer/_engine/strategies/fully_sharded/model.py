@@ -20,7 +20,7 @@ from raytrainer._engine.strategies.fully_sharded.units import (
     warn_of_large_units,
 )
 from raytrainer._engine.strategies.fully_sharded.weight import ShardedWeight
-from raytrainer._engine.strategies.owners import Ownable, assign_owners
+from raytrainer._engine.strategies.owners import Ownable, Shard, assign_owners
 from raytrainer._engine.task import Task
 from raytrainer._engine.weights import load_weights
 
@@ -29,6 +29,7 @@ class ShardedModel:
     """All workers construct it and call each method together. The shards are unfilled until a start or a load.
 
     `unsliced` has the ids of the parameters that need a sole owner, and `sparse` of those with sparse gradients.
+    Those named in `rounded` are held in bfloat16. Their values are loaded into the `masters` of their shards.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class ShardedModel:
         bitwise: bool,
         unsliced: Collection[int] = (),
         sparse: Collection[int] = (),
+        rounded: Collection[str] = (),
     ) -> None:
         self._task, self._group, buffers = task, group, FlatBuffers()
         large = large_parameters(task)
@@ -57,7 +59,9 @@ class ShardedModel:
         self.warnings += warn_of_large_units(units, sharded)
         self._initial = {name: each.detach() for name, each in sharded.items() if group.rank == 0}
         self.weights = {
-            name: ShardedWeight(name, each, owners.get(name), group.rank, group.size, buffers)
+            name: ShardedWeight(
+                name, each, owners.get(name), group.rank, group.size, buffers, name in rounded
+            )
             for name, each in sharded.items()
         }
         by_id = {id(weight.parameter): weight for weight in self.weights.values()}
@@ -68,7 +72,7 @@ class ShardedModel:
         weights = [[self.weights[name] for name in unit.names] for unit in units]
         self.gatherer = Gatherer(weights, [unit.modules for unit in units], group, buffers, bitwise=bitwise)
 
-    def share_initial_weights(self) -> None:
+    def share_initial_weights(self, masters: Mapping[Shard, torch.Tensor]) -> None:
         """Fill the shards from rank 0's constructor, since another worker's may have drawn other values."""
         for name, weight in self.weights.items():
             if self._group.rank == 0:
@@ -76,19 +80,19 @@ class ShardedModel:
                 others = [shard for shard in weight.shards if shard.owner != 0]
                 self._group.swap([(shard.owner, bytes_of(shard.of(initial))) for shard in others], [])
                 if weight.own_shard:
-                    weight.own.copy_(weight.own_shard.of(initial))
+                    masters.get(weight.own_shard, weight.own).copy_(weight.own_shard.of(initial))
             elif weight.own_shard:
-                inbox = torch.empty(weight.own.shape, dtype=weight.own.dtype, device="cpu")
+                inbox = torch.empty(weight.own.shape, dtype=weight.built_as, device="cpu")
                 self._group.swap([], [(0, bytes_of(inbox))])
-                weight.own.copy_(inbox)
+                masters.get(weight.own_shard, weight.own).copy_(inbox)
 
-    def load(self, saved: SavedState, strict: bool) -> None:
+    def load(self, saved: SavedState, strict: bool, masters: Mapping[Shard, torch.Tensor] = {}) -> None:
         """Without `strict`, load the weights that fit and ignore the others."""
         self._initial.clear()
         fitting = load_weights(self._task, saved, strict, apart=self._entries)
         names = {self._entries[name]: name for name in fitting if name in self._entries}
         targets: dict[Want, torch.Tensor] = {
-            (("model", name), weight.own_shard.rows): weight.own
+            (("model", name), weight.own_shard.rows): masters.get(weight.own_shard, weight.own)
             for weight, name in names.items()
             if weight.own_shard
         }
@@ -96,11 +100,13 @@ class ShardedModel:
         for want, target in targets.items():
             target.copy_(values.pop(want))
 
-    def capture(self) -> State:
+    def capture(self, left_out: Collection[str]) -> State:
         """This worker's shards, under the names that the other modes save them by."""
         state: State = {}
         first_names: dict[ShardedWeight, str] = {}
         for name, weight in self._entries.items():
+            if name in left_out:
+                continue
             if first_names.setdefault(weight, name) != name:
                 if self._group.rank == 0:
                     state["model", name] = Alias(("model", first_names[weight]))

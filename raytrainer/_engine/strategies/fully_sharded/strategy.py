@@ -32,6 +32,7 @@ class FullyShardedStrategy(ReplicatedStrategy):
         *,
         bitwise: bool,
         offload: bool,
+        rounded: Collection[str] = (),
     ) -> None:
         self._model = model = ShardedModel(
             task,
@@ -39,6 +40,7 @@ class FullyShardedStrategy(ReplicatedStrategy):
             bitwise=bitwise,
             unsliced=unsliced_ids(optimizers.values(), bitwise=bitwise),
             sparse=sparse_weights(task, optimizers.values()),
+            rounded=rounded,
         )
         apart: dict[Shard, torch.Tensor | None] = {
             shard: weight.own if shard == weight.own_shard else None
@@ -47,10 +49,17 @@ class FullyShardedStrategy(ReplicatedStrategy):
         }
         try:
             super().__init__(
-                task, optimizers, group, sharded=True, bitwise=bitwise, apart=apart, offload=offload
+                task,
+                optimizers,
+                group,
+                sharded=True,
+                bitwise=bitwise,
+                apart=apart,
+                offload=offload,
+                rounded=rounded,
             )
         except BaseException:  # After a lack of memory, the task may serve a larger group.
-            self.close()
+            model.gatherer.close()
             raise
 
     @property
@@ -70,14 +79,16 @@ class FullyShardedStrategy(ReplicatedStrategy):
         self._model.gatherer.refresh()
 
     def capture(self) -> State:
-        return super().capture() | self._model.capture()
+        return super().capture() | self._model.capture(left_out=self.masters.entries)
 
     def share_initial_weights(self) -> None:
         super().share_initial_weights()
-        self._model.share_initial_weights()
+        with self.masters.loading():
+            self._model.share_initial_weights(self.masters.values)
 
     def load_weights(self, saved: SavedState, strict: bool) -> None:
-        self._model.load(saved, strict)
+        with self.masters.loading():
+            self._model.load(saved, strict, self.masters.values)
 
     def forward_passes(self) -> AbstractContextManager[object]:
         return self._model.gatherer.passes("evaluation")
@@ -89,6 +100,7 @@ class FullyShardedStrategy(ReplicatedStrategy):
         return super().check() + self._model.warnings
 
     def close(self) -> None:
+        super().close()
         self._model.gatherer.close()
 
 

@@ -27,11 +27,13 @@ class ShardedWeight:
         rank: int,
         size: int,
         buffers: FlatBuffers,
+        has_master: bool = False,
     ) -> None:
         self._buffers = buffers
         self.name, self.parameter, self.owner = name, parameter, owner
+        self.has_master, self.built_as = has_master, parameter.dtype
         self.layout, self.device = (
-            torch.empty_like(parameter.detach(), device="meta"),
+            torch.empty_like(parameter.detach(), device="meta", dtype=torch.bfloat16 if has_master else None),
             placement_of(parameter),
         )
         self.shards = _cut_by_rows(name, len(parameter), size) if owner is None else [Shard(name, owner)]
@@ -112,7 +114,7 @@ class ShardedWeight:
 
     def close(self) -> None:
         """Leave the parameter as it was built, but without its values."""
-        self._point_at(unfilled_like(self.layout, self._built_on))
+        self._point_at(unfilled_like(self.layout.to(self.built_as), self._built_on))
         self._slice = self.new_flat(0)  # This object is in a reference cycle, so it may live on for long.
 
     def _point_at(self, values: torch.Tensor) -> None:

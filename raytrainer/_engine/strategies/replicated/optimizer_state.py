@@ -111,9 +111,10 @@ def _restore_optimizer(
     def load_without(positions: Set[int]) -> None:
         optimizer.load_state_dict(whole | {"state": _without(whole["state"], positions)})
         vars(optimizer).update(shared.get("attributes", {}))
-        _undo_casts(named, _without(by_position, positions), new_model=changes.model)
+        _undo_casts(named, _without(by_position, positions), new_types=changes.weight_types)
 
-    owned.placement.load(named, load_without)
+    with owned.masters_in_place([named]):
+        owned.placement.load(named, load_without)
 
 
 def _without(state: Mapping[Any, Any], positions: Set[int]) -> dict[Any, Any]:
@@ -121,7 +122,7 @@ def _without(state: Mapping[Any, Any], positions: Set[int]) -> dict[Any, Any]:
 
 
 def _undo_casts(
-    named: NamedOptimizer, by_position: Mapping[int, Mapping[Any, Any]], *, new_model: bool
+    named: NamedOptimizer, by_position: Mapping[int, Mapping[Any, Any]], *, new_types: bool
 ) -> None:
     """Put back what `load_state_dict` has altered: it casts tensors to their parameter's type, and garbles text."""
     loaded, parameters = named.optimizer.state_dict().get("state", {}), named.parameters
@@ -131,7 +132,7 @@ def _undo_casts(
             if not isinstance(value, torch.Tensor):
                 if not isinstance(value, int | float):
                     live[field] = move(value, parameters[position].device)
-            elif field in live and value.dtype != live[field].dtype and not (new_model and named.is_builtin):
+            elif field in live and value.dtype != live[field].dtype and not (new_types and named.is_builtin):
                 live[field] = value.to(live[field].device)
 
 

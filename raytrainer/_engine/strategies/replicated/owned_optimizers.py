@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -11,10 +11,11 @@ from torch import nn
 from raytrainer._comm.group import Group
 from raytrainer._comm.publishing import publish
 from raytrainer._core.errors import TaskError
-from raytrainer._engine.introspection import AttributeWatch, is_scalar
+from raytrainer._engine.introspection import AttributeWatch, is_dense, is_scalar
 from raytrainer._engine.names import parameters_of
 from raytrainer._engine.optim.named import NamedOptimizer, prefer_fused
 from raytrainer._engine.optim.offload.placement import StatePlacement, copy_for, place_state
+from raytrainer._engine.strategies.master_weights import MasterWeights
 from raytrainer._engine.strategies.owners import Ownable, Shard, assign_stripes
 
 # Workers that own nothing advance their schedules without ever stepping.
@@ -35,6 +36,7 @@ class OwnedOptimizers:
         may_slice: bool,
         apart: Mapping[Shard, torch.Tensor | None] = {},
         offload: bool = False,
+        rounded: Collection[str] = (),
     ) -> None:
         self._optimizers = optimizers
         self._group, self._may_own = group, sharded or group.rank == 0
@@ -50,6 +52,7 @@ class OwnedOptimizers:
         ownables = ownables_of(task, optimizers, may_slice=may_slice, apart=self.apart)
         self.shards = assign_stripes(ownables, group.size if sharded else 1)
         self.shards += [shard for shard in apart if shard.name in held]
+        self.masters = MasterWeights(task, group, [s for s in self.shards if s.name in rounded], apart)
         self.tensors = {s: self._tensor_for(s, apart.get(s)) for s in self.shards if s.owner == group.rank}
         """The tensor that the optimizers update for each shard owned here."""
         for named in optimizers.values():
@@ -92,10 +95,21 @@ class OwnedOptimizers:
         return {name: p for name, p in self._parameters.items() if p.requires_grad and name in members}
 
     def update(self, optimizers: Sequence[NamedOptimizer], gradients: Mapping[Shard, torch.Tensor]) -> None:
+        with self.masters_in_place(optimizers):
+            self._update(optimizers, gradients)
+        for named in optimizers:
+            named.advance_to(updates=named.updates + 1)
+
+    def masters_in_place(self, optimizers: Iterable[NamedOptimizer]) -> AbstractContextManager[None]:
+        """Inside, these optimizers see the float32 masters of the weights that have any."""
+        shards = self.owned_of(optimizers) if self.masters.values else []
+        return self.masters.in_place_of({shard: self.tensors[shard] for shard in shards})
+
+    def _update(self, optimizers: Sequence[NamedOptimizer], gradients: Mapping[Shard, torch.Tensor]) -> None:
         slices = {}
         for shard, gradient in gradients.items():
             target = self.current_tensor(shard)
-            target.grad = laid_out_like(target, gradient)
+            target.grad = laid_out_like(target, gradient.to(target.dtype))
             if shard.rows is not None:
                 slices[target] = target.detach()
         names = {shard.name for shard in gradients}
@@ -111,8 +125,6 @@ class OwnedOptimizers:
         for target, values in slices.items():
             if target.data_ptr() != values.data_ptr():  # The optimizer has assigned to the slice's `.data`.
                 target.data = values.copy_(target.detach())
-        for named in optimizers:
-            named.advance_to(updates=named.updates + 1)
 
     def changed_attributes(self, named: NamedOptimizer) -> dict[str, Any]:
         """What an optimizer keeps on itself, outside its `state`."""
@@ -132,20 +144,20 @@ class OwnedOptimizers:
     ) -> None:
         """Call `train()` on the optimizers that have it. With `weights`, all workers must call this together."""
         switching = [named for named in optimizers if named.has_modes]
-        self._switch(switching, "train")
-        if weights is not None:  # `train()` computes them too, but it rounds.
-            for shard, weight in weights.items():
+        with self.masters_in_place(switching):
+            self._switch(switching, "train")
+            for shard, weight in (weights or {}).items():  # `train()` computes them too, but it rounds.
                 self.current_tensor(shard).detach().copy_(weight)
+        if weights is not None:
             self._publish(switching)
 
     @contextmanager
     def evaluating(self) -> Iterator[dict[Shard, torch.Tensor]]:
         """Inside, all workers hold the weights that `eval()` gives. Yields the owned weights that it replaced."""
         switching = [named for named in self._optimizers.values() if named.has_modes and named.updates]
-        training = {
-            shard: self.placement.copy_of(self.current_tensor(shard)) for shard in self.owned_of(switching)
-        }
-        self._switch(switching, "eval")
+        with self.masters_in_place(switching):
+            training = {s: self.placement.copy_of(self.current_tensor(s)) for s in self.owned_of(switching)}
+            self._switch(switching, "eval")
         self._publish(switching)
         yield training
         self.start_training(switching, training)
@@ -160,7 +172,7 @@ class OwnedOptimizers:
     def current_tensor(self, shard: Shard) -> nn.Parameter:
         """The shard's tensor. A slice is taken anew, since the task may have assigned to the parameter's `.data`."""
         target = self.tensors[shard]
-        if shard.rows is not None and shard.name not in self.apart:
+        if shard.rows is not None and shard.name not in self.apart and shard not in self.masters.values:
             target.data = shard.of(self._parameters[shard.name].detach())
         return target
 
@@ -178,6 +190,7 @@ class OwnedOptimizers:
         parameter = self._parameters[shard.name]
         if shard.rows is None:
             return parameter
+        values = self.masters.values.get(shard, values)
         return nn.Parameter(shard.of(parameter.detach()) if values is None else values)
 
     def _keep_owned(self, named: NamedOptimizer, names: Mapping[int, str], offload: bool) -> None:
@@ -194,9 +207,9 @@ class OwnedOptimizers:
                         group["params"].append(self.tensors[shard])
                         group.get("param_names", []).append(shard.name)
                     if initial is not None:
-                        state[self.tensors[shard]] = {
-                            k: _cut(v, shard, parameter, offload) for k, v in initial.items()
-                        }
+                        fields = {k: _cut(v, shard, parameter, offload) for k, v in initial.items()}
+                        has_master = shard in self.masters.values
+                        state[self.tensors[shard]] = _widened(fields) if has_master else fields
 
 
 def ownables_of(
@@ -259,6 +272,11 @@ def _cut(value: Any, shard: Shard, parameter: torch.Tensor, offload: bool) -> An
     if value.shape == parameter.shape and value.ndim:
         return copy_for(parameter.device, shard.of(value), offload=offload)
     return value if shard.rows is None else value.clone()
+
+
+def _widened(fields: Mapping[Any, Any]) -> dict[Any, Any]:
+    """State that was made up front for a bfloat16 weight must match that weight's float32 master."""
+    return {k: v.float() if is_dense(v) and v.dtype == torch.bfloat16 else v for k, v in fields.items()}
 
 
 def _members(named: NamedOptimizer, names: Mapping[int, str]) -> set[str]:

@@ -31,6 +31,7 @@ class ReplicatedStrategy:
     """With `sharded`, all workers own about as much. Without it, rank 0 owns everything.
 
     A subclass may store some parameters itself. `apart` has their shards, with the values of those owned here.
+    The parameters named in `rounded` are held in bfloat16, and have float32 masters.
     """
 
     _overlaps = True
@@ -45,6 +46,7 @@ class ReplicatedStrategy:
         bitwise: bool,
         apart: Mapping[Shard, torch.Tensor | None] = {},
         offload: bool = False,
+        rounded: Collection[str] = (),
     ) -> None:
         self._task, self._optimizers, self._group, self._sharded = task, optimizers, group, sharded
         self._bitwise = bitwise
@@ -53,8 +55,16 @@ class ReplicatedStrategy:
                 named.check_shardable()
         # Fused kernels round differently at the end of a slice, so bitwise runs own whole tensors.
         self._owned = OwnedOptimizers(
-            task, optimizers, group, sharded=sharded, may_slice=not bitwise, apart=apart, offload=offload
+            task,
+            optimizers,
+            group,
+            sharded=sharded,
+            may_slice=not bitwise,
+            apart=apart,
+            offload=offload,
+            rounded=rounded,
         )
+        self.masters = self._owned.masters
         self._owned.start_training(optimizers.values())
         self._exchanges: dict[tuple[str, ...], Exchange] = {}
         self._exchange: Exchange | None = None
@@ -100,7 +110,8 @@ class ReplicatedStrategy:
         rank, ranks = self._group.rank, range(self._group.size)
         # In main mode rank 0 has all the optimizer state to copy, so the others store the weights.
         savers = ranks if self._sharded else ranks[1:] or ranks
-        state = share_of_weights(self._task, rank, savers, left_out=self.sharded_names)
+        left_out = {*self.sharded_names, *self.masters.entries}
+        state = share_of_weights(self._task, rank, savers, left_out) | self.masters.capture()
         for named in self._optimizers.values():
             state |= optimizer_state.owned_state(self._owned, named)
             if rank == 0:
@@ -117,10 +128,12 @@ class ReplicatedStrategy:
     def share_initial_weights(self) -> None:
         apart = self.sharded_names
         whole = [each for name, each in parameters_of(self._task).items() if name not in apart]
-        broadcast(self._group, list(filter(is_dense, [*whole, *self._task.buffers()])), source=0)
+        with self.masters.loading():
+            broadcast(self._group, list(filter(is_dense, [*whole, *self._task.buffers()])), source=0)
 
     def load_weights(self, saved: SavedState, strict: bool) -> None:
-        load_weights(self._task, saved, strict)
+        with self.masters.loading():
+            load_weights(self._task, saved, strict)
 
     def forward_passes(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -147,6 +160,7 @@ class ReplicatedStrategy:
     def close(self) -> None:
         if self._arriving:
             self._arriving.close()
+        self.masters.close()
 
     def _exchange_for(self, optimizers: Sequence[NamedOptimizer]) -> Exchange:
         """The exchange for what is trainable now. A task may freeze and unfreeze parameters between steps."""
