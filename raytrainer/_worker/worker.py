@@ -36,6 +36,7 @@ from raytrainer._engine.profile import Profile, profiling
 from raytrainer._engine.replica import Replica
 from raytrainer._engine.step import StepReport, StepSpec, train_step
 from raytrainer._engine.stopwatch import Stopwatch
+from raytrainer._engine.strategies.master_weights import MIXED_TYPES_ADVICE
 from raytrainer._engine.task import Task
 from raytrainer._worker.activity import BUILDING, IN_STEP, SAVING, VALIDATING, ActivityReporter, stage_of
 from raytrainer._worker.engine_builder import EngineBuilder
@@ -325,4 +326,6 @@ class Worker:
                 "total_steps is None, since a lazy data set's length is unknown. Set Plan.steps, or pass "
                 "dataset.materialize()."
             )
+        if self._plan.master_weights and "bfloat16" in str(error).lower():
+            return MIXED_TYPES_ADVICE
         return missing_column_hint(error, self._rows.column_names)

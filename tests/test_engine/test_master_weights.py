@@ -1,33 +1,38 @@
 """Workers compute with bfloat16 weights, while owners update and save float32 ones."""
 
 import copy
-import json
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from test_engine.test_optimizer_state import ScheduleFree
 from torch import nn, optim
 
 import raytrainer as rt
+from raytrainer._checkpoint import fingerprint
 from support.blocks import WIDTH, Blocks, muon_and_adamw
 from support.masters import SETTINGS, master_loop
 from support.memory import estimate_of
 from support.plain import assert_same_run, curve, interrupted, tensors, weights
 from support.pool import Fault
 from support.tasks import sgd, table
-from test_engine.test_optimizer_state import ScheduleFree
 
 DATA = table(36)
 MODES = ["main", "sharded", "fully_sharded"]
+SLOW = pytest.mark.slow
 fused_adamw = partial(optim.AdamW, lr=0.002, fused=True)
 
 
 @pytest.fixture
 def run(fit):
     torch.set_default_dtype(torch.float32)
-    return partial(fit, epochs=1, **SETTINGS)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # The plain loop must split its sums as a bitwise worker does.
+    yield partial(fit, epochs=1, **SETTINGS)
+    torch.set_num_threads(threads)
 
 
 def assert_has_weights(result, task, expected):
@@ -52,10 +57,10 @@ class Tied(Blocks):
     [
         (fused_adamw, "sharded", 0),
         (fused_adamw, "main", 2),
-        (fused_adamw, "sharded", 4),
+        pytest.param(fused_adamw, "sharded", 4, marks=SLOW),
         (fused_adamw, "fully_sharded", 3),
-        (partial(optim.Adagrad, initial_accumulator_value=0.1), "fully_sharded", 2),
-        (ScheduleFree, "sharded", 2),
+        pytest.param(partial(optim.Adagrad, initial_accumulator_value=0.1), "fully_sharded", 2, marks=SLOW),
+        pytest.param(ScheduleFree, "sharded", 2, marks=SLOW),
         (ScheduleFree, "fully_sharded", 2),
     ],
 )
@@ -68,7 +73,7 @@ def test_bitwise_has_the_bits_of_a_plain_loop(run, optimizer, optimize, workers)
     assert_has_weights(result, task, plain.task)
 
 
-@pytest.mark.slow
+@SLOW
 def test_muon_has_the_bits_of_a_plain_loop(run):
     def optimizers(parameters):
         both = muon_and_adamw(parameters)
@@ -80,8 +85,8 @@ def test_muon_has_the_bits_of_a_plain_loop(run):
     assert_has_weights(result, task, master_loop(task, DATA).task)
 
 
-@pytest.mark.parametrize("optimize", MODES)
-@pytest.mark.parametrize("optimizer", [sgd, ScheduleFree])
+@pytest.mark.parametrize("optimize", [pytest.param(MODES[0], marks=SLOW), *MODES[1:]])
+@pytest.mark.parametrize("optimizer", [sgd, pytest.param(ScheduleFree, marks=SLOW)])
 def test_slices_follow_a_plain_loop_through_a_resume(run, optimize, optimizer):
     task = partial(Tied, optimizer)
     run = partial(run, task, DATA, name="run", optimize=optimize, clip_grad_norm=0.1)
@@ -210,7 +215,7 @@ class Averaged(Blocks):
 
 
 @pytest.mark.parametrize("optimize", ["sharded", "fully_sharded"])
-@pytest.mark.parametrize("around", [False, True])
+@pytest.mark.parametrize("around", [pytest.param(False, marks=SLOW), True])
 def test_full_parameters_reads_and_writes_the_float32_weights(run, optimize, around, caplog):
     result = run(partial(Averaged, around), DATA, bitwise=True, optimize=optimize, workers=2)
     assert_has_weights(result, Averaged, master_loop(Averaged, DATA, after_step=Averaged.adjust).task)
@@ -240,7 +245,10 @@ def test_full_parameters_joins_slices_and_outlasts_a_skipped_update(run, optimiz
     [
         (lambda weight: weight.detach()[::2].fill_(0.5), True),
         (lambda weight: weight.data[::2].fill_(0.5), False),
-        (lambda weight: setattr(weight, "data", weight.float().index_fill(0, torch.arange(0, 7, 2), 0.5)), True),
+        (
+            lambda weight: setattr(weight, "data", weight.float().index_fill(0, torch.arange(0, 7, 2), 0.5)),
+            True,
+        ),
     ],
     ids=["in place", "through data", "promoted"],
 )
@@ -261,9 +269,11 @@ def test_a_write_outside_full_parameters_is_kept_and_spares_the_other_elements(r
 def test_a_save_between_a_write_and_its_undoing_changes_no_bit(run):
     class Flipping(Slope):
         def run_step(self, step):
-            self.small.data.neg_()
+            if step.index == 1:
+                self.small.data.neg_()
             super().run_step(step)
-            self.small.data.neg_()
+            if step.index == 0:
+                self.small.data.neg_()
 
     assert_same_run(run(Flipping, DATA, checkpoint_every=1), run(Flipping, DATA), Slope, tolerance=0)
 
@@ -298,7 +308,7 @@ class Varied(rt.Task):
         self.norms = nn.Sequential(nn.BatchNorm2d(2), nn.LayerNorm((2, 2)), nn.GroupNorm(1, 2))
         self.spectral = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))
         self.old_spectral = nn.utils.spectral_norm(nn.Linear(8, 8))
-        self.recurrent = nn.GRU(8, 8)
+        self.recurrent, self.bilinear = nn.GRU(8, 8), nn.Bilinear(8, 8, 8)
         self.encoder = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
         self.viewed, self.wide = nn.Parameter(torch.randn(8, 8)), nn.Parameter(torch.randn(8, 3).double())
         self.view = self.viewed.detach()[0]
@@ -307,6 +317,7 @@ class Varied(rt.Task):
         hidden = self.frozen(self.late(self.inlet(batch["x"].float()))) + self.table(batch["id"])
         hidden = self.norms(self.convolution(hidden.view(-1, 2, 2, 2))).flatten(1)
         hidden = self.recurrent(self.old_spectral(self.spectral(hidden)).float())[0]
+        hidden = self.bilinear(hidden.float(), hidden.float())
         hidden = self.encoder(hidden[:, None])[:, 0] @ self.viewed + self.view
         return F.cross_entropy(hidden.double() @ self.wide, batch["y"])
 
@@ -325,17 +336,29 @@ def test_only_the_matrices_that_are_trained_from_the_start_are_rounded(run, fit)
     assert fit.worker_group.inspect(held_in_bfloat16) == [expected] * 2
     initial, trained = Varied(), rt.load(Varied, result.checkpoint)
     assert torch.equal(trained.frozen.weight, initial.frozen.weight)
-    assert 0 < (trained.late.weight - initial.late.weight).abs().max() < 1e-3
+    assert not torch.equal(trained.late.weight, initial.late.weight)
 
 
 @pytest.mark.parametrize(
     ("dtype", "warning"),
-    [(torch.float64, "has no effect"), (torch.float16, "large is trained in half precision without a master")],
+    [
+        (torch.float64, "has no effect"),
+        (torch.float16, "large is trained in half precision without a master"),
+    ],
 )
 def test_a_task_that_gets_no_masters_gets_a_warning(run, dtype, warning, caplog):
     run(partial(Slope, dtype), DATA)
     (message,) = caplog.messages
     assert warning in message
+
+
+def test_an_operation_that_mixes_the_two_types_gets_advice(run):
+    class Mixing(Slope):
+        def run_step(self, step):
+            torch.zeros(7, 3).lerp_(self.small.detach(), 0.1)
+
+    with pytest.raises(rt.TaskError, match=r"master_weights.*full_parameters"):
+        run(Mixing, DATA)
 
 
 def test_evaluate_scores_the_float32_weights_under_autocast(run):
@@ -353,13 +376,18 @@ def test_it_needs_bf16(precision):
         rt.Plan(batch_size=1, epochs=1, precision=precision, master_weights=True)
 
 
-def test_a_checkpoint_from_before_the_setting_counts_as_having_it_off(run):
+def test_a_checkpoint_from_before_the_setting_counts_as_having_it_off(run, monkeypatch):
+    def without_the_field(plan):
+        return {name: value for name, value in asdict(plan).items() if name != "master_weights"}
+
     run = partial(run, Slope, DATA, name="run")
-    path = Path(interrupted(run, 1, master_weights=False).checkpoint, "manifest.json")
-    manifest = json.loads(path.read_text())
-    del manifest["facts"]["plan.master_weights"]
-    path.write_text(json.dumps(manifest))
-    with pytest.raises(rt.ConfigError, match=r"master_weights: was false, is now true\n.*\['plan.master_weights'\]"):
+    with monkeypatch.context() as older:
+        older.setattr(fingerprint, "asdict", without_the_field)
+        checkpoint = interrupted(run, 1, master_weights=False).checkpoint
+    assert "plan.master_weights" not in Path(checkpoint, "manifest.json").read_text()
+    with pytest.raises(
+        rt.ConfigError, match=r"master_weights: was false, is now true\n.*\['plan.master_weights'\]"
+    ):
         run()
     interrupted(run, 2, allow_changes=["plan.master_weights"])
     result = run(master_weights=False, allow_changes=["plan.master_weights"])

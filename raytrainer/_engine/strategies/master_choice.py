@@ -16,7 +16,15 @@ from raytrainer._engine.optim.named import NamedOptimizer
 from raytrainer._engine.strategies.replicated.owned_optimizers import sparse_weights
 
 # Their code combines a weight with their other float32 tensors, in ways that autocast doesn't cover.
-_NEED_FLOAT32 = (nn.LayerNorm, nn.RMSNorm, nn.RNNBase, ParametrizationList)
+_NEED_FLOAT32 = (
+    nn.LayerNorm,
+    nn.RMSNorm,
+    nn.RNNBase,
+    nn.RNNCellBase,
+    nn.EmbeddingBag,
+    nn.Bilinear,
+    ParametrizationList,
+)
 
 
 def names_with_masters(task: nn.Module, optimizers: Iterable[NamedOptimizer]) -> set[str]:

@@ -13,6 +13,11 @@ from raytrainer._core.state import Alias, State, add_rows
 from raytrainer._engine.names import parameters_of, weights_of
 from raytrainer._engine.strategies.owners import Shard
 
+MIXED_TYPES_ADVICE = (
+    "With master_weights, the trained matrices are bfloat16. Where autocast doesn't cover an operation, convert "
+    "the weight with .float(). In run_step, use the weights inside `with step.full_parameters():`."
+)
+
 
 class MasterWeights:
     """Each of the `shards` has a float32 master at its owner, and its parameter holds that master, rounded.
