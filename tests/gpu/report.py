@@ -23,6 +23,7 @@ FILES = {
     "test_sharded_weights": "Fully sharded weights over NCCL",
     "test_offload": "Optimizer state in host memory",
     "test_compute_timer": "Workers of unequal speed",
+    "test_gpu_master_weights": "Master weights",
     "test_gpu_memory": "Models that the GPUs can't hold",
     "test_gpu_faults": "Dead peers, failing GPUs and wrong settings",
     "test_gpu_jobs": "The example jobs through a kill",

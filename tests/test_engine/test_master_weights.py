@@ -178,6 +178,25 @@ def test_a_fully_sharded_owner_adds_micro_batches_in_float32(run):
     assert saved_values(result.checkpoint)[0] == [Slope.START - Slope.RATE * (1 + 3 * 2**-9)]
 
 
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=SLOW)])
+def test_an_embedding_adds_the_gradients_of_a_repeated_index_in_float32(run, compiled):
+    class Repeating(rt.Task):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding.from_pretrained(torch.zeros(WIDTH, WIDTH), freeze=False, padding_idx=1)
+            if compiled:
+                self.table.compile(backend="aot_eager", fullgraph=True)
+
+        def compute_loss(self, batch):
+            return self.table(torch.arange(2000) % 2).float().sum()
+
+        def configure_optimizers(self, total_steps):
+            return optim.SGD(self.parameters(), 1)
+
+    result = run(Repeating, table(12), optimize="fully_sharded", workers=2)
+    assert rt.load(Repeating, result.checkpoint).table.weight[:3, 0].tolist() == [-1000, 0, 0]
+
+
 def test_kills_growth_and_resumes_in_other_modes_end_in_the_calm_bits(run, eager_snapshots, caplog):
     run = partial(run, Tied, DATA, table(8, seed=1), bitwise=True, epochs=3)
     interrupted(run, 1, name="run", optimize="main", workers=2)

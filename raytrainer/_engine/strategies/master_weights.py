@@ -11,6 +11,7 @@ from raytrainer._comm.publishing import publish
 from raytrainer._core.errors import TaskError
 from raytrainer._core.state import Alias, State, add_rows
 from raytrainer._engine.names import parameters_of, weights_of
+from raytrainer._engine.strategies.embedding_gradients import sum_embedding_gradients_in_float32
 from raytrainer._engine.strategies.owners import Shard
 
 MIXED_TYPES_ADVICE = (
@@ -49,9 +50,11 @@ class MasterWeights:
             if shard.owner == group.rank
         }
         """The master of each shard that is owned here."""
+        self._hooks = sum_embedding_gradients_in_float32(task, self.parameters.values())
 
     def close(self) -> None:
         """Give the parameters the type that they were built with."""
+        self._hooks.close()
         self.values.clear()
         self._slices.clear()
         self._set_aside.clear()
