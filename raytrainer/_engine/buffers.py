@@ -5,7 +5,7 @@ gives the same result on any number of workers. Non-persistent buffers count as 
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +17,12 @@ from raytrainer._core.errors import TaskError
 from raytrainer._engine.introspection import (
     MODULE_ATTRIBUTES,
     AttributeWatch,
+    copy_all,
     is_dense,
+    is_unwritten,
     persistent_buffers,
     version_of,
+    watch_for_writes,
 )
 
 # Larger buffers are mostly constant tables and masks, so comparing them is cheaper than sending them.
@@ -34,8 +37,23 @@ class Layout(NamedTuple):
     on_cpu: bool
 
 
+class _Watch(NamedTuple):
+    view: torch.Tensor
+    version: int
+    """Compiled code reports its writes by this, however it got its pointers."""
+
+    def is_untouched(self, tensor: torch.Tensor | None) -> bool:
+        """Whether nothing has written to the buffer, or pointed it at other memory."""
+        if tensor is None or not is_dense(tensor) or not _is_laid_out_alike(tensor, self.view):
+            return False
+        return tensor.is_set_to(self.view) and version_of(tensor) == self.version and is_unwritten(tensor)
+
+
 class Buffers:
-    """A forward pass may write to a buffer, assign it anew, resize it, or fill one that is None."""
+    """A forward pass may write to a buffer, assign it anew, resize it, or fill one that is None.
+
+    A large buffer that a step has left unchanged is not copied again until torch reports a write to it.
+    """
 
     def __init__(self, task: nn.Module) -> None:
         self._locations = persistent_buffers(task)
@@ -43,7 +61,13 @@ class Buffers:
         self._tensors: dict[str, torch.Tensor | None] = {}
         self._before: dict[str, torch.Tensor | None] = {}
         self._kept: dict[str, torch.Tensor | None] = {}
+        self._spare: dict[str, torch.Tensor | None] = {}
+        """The last step's `_kept`, whose memory is used again."""
         self._sparse_versions: dict[str, int] = {}
+        self._constants: set[str] = set()
+        """The large buffers that the last update's forward pass left unchanged."""
+        self._watched: dict[str, _Watch] = {}
+        """Those among them that are known to equal their copies in `_before`."""
 
     def begin_step(self) -> None:
         self._tensors = {name: self._current(name) for name in self._locations}
@@ -52,19 +76,22 @@ class Buffers:
             for name, tensor in self._tensors.items()
             if tensor is not None and not is_dense(tensor)
         }
-        self._before, self._kept = self._copy(), {}
+        self._before |= self._copy(reusing=self._before)
+        for name in self._sparse_versions:
+            self._before.pop(name, None)
+        self._spare, self._kept = self._kept or self._spare, {}
+        self._watch_constants()  # This comes after the copies, since buffers may share their memory.
 
     def keep(self) -> None:
         """Keep the buffers' present values as the step's result. Call this after the first micro-batch."""
-        self._kept = self._copy()
+        self._kept, self._spare = self._copy(reusing=self._spare), {}
 
     def rewind(self) -> None:
         for name, version in self._sparse_versions.items():
             tensor = self._current(name)
             if tensor is None or tensor is not self._tensors[name] or version_of(tensor) != version:
                 raise _sparse_buffer_error(name)
-        for name, value in self._before.items():
-            self._write(name, value)
+        self._write({name: self._before[name] for name in self._maybe_written()})
 
     def changes(self) -> dict[str, torch.Tensor | float]:
         """For each kept buffer, a flag that may still be on the device."""
@@ -85,12 +112,20 @@ class Buffers:
 
     def commit(self, changed: Mapping[str, Any], source: int, group: Group, device: torch.device) -> None:
         """Give every worker the result that `source` kept. `changed` has each buffer's `kept_layout`."""
-        for name, layout in changed.items():
-            if group.rank == source:
-                self._write(name, self._kept[name])
-            elif (wanted := layout and Layout(*layout)) != _layout(self._current(name)):
-                setattr(*self._locations[name], _allocate(wanted, device) if wanted else None)
-        broadcast(group, [each for name in changed if (each := self._current(name)) is not None], source)
+        if group.rank == source:
+            self._write({name: self._kept[name] for name in changed})
+        else:
+            for name, layout in changed.items():
+                if (wanted := layout and Layout(*layout)) != _layout(self._current(name)):
+                    setattr(*self._locations[name], _allocate(wanted, device) if wanted else None)
+        if group.size > 1:
+            broadcast(group, [each for name in changed if (each := self._current(name)) is not None], source)
+        self._constants = {
+            name
+            for name, before in self._before.items()
+            if name not in changed and before is not None and before.nbytes >= _ALWAYS_SENT_BELOW_BYTES
+        }
+        self._watched = {name: watch for name, watch in self._watched.items() if name in self._constants}
 
     def resized(self) -> list[str]:
         """The buffers that differ in shape or type from those of a task that was just built."""
@@ -99,22 +134,52 @@ class Buffers:
     def _current(self, name: str) -> torch.Tensor | None:
         return getattr(*self._locations[name])
 
-    def _copy(self) -> dict[str, torch.Tensor | None]:
-        tensors = {name: self._current(name) for name in self._locations if name not in self._sparse_versions}
-        for name, tensor in tensors.items():
+    def _watch_constants(self) -> None:
+        for name in self._constants - self._watched.keys():
+            if (tensor := self._tensors[name]) is not None and is_dense(tensor) and watch_for_writes(tensor):
+                self._watched[name] = _Watch(tensor.detach(), version_of(tensor))
+
+    def _maybe_written(self) -> list[str]:
+        """The dense buffers that may differ from their copies in `_before`."""
+        self._watched = {
+            name: watch
+            for name, watch in self._watched.items()
+            if (tensor := self._current(name)) is self._tensors[name] and watch.is_untouched(tensor)
+        }
+        return [
+            name
+            for name in self._locations
+            if name not in self._watched and name not in self._sparse_versions
+        ]
+
+    def _copy(self, reusing: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Tensor | None]:
+        copies, pairs = dict[str, torch.Tensor | None](), []
+        for name in self._maybe_written():
+            tensor, old = self._current(name), reusing.get(name)
             if tensor is not None and not is_dense(tensor):
                 raise _sparse_buffer_error(name)
-        return {name: None if each is None else each.detach().clone() for name, each in tensors.items()}
+            if tensor is None:
+                copies[name] = None
+            elif old is not None and _is_plain(tensor, old) and _is_laid_out_alike(tensor, old):
+                copies[name] = old
+                pairs.append((old, tensor))
+            else:
+                copies[name] = tensor.detach().clone()
+        _copy_pairs(pairs)
+        return copies
 
-    def _write(self, name: str, value: torch.Tensor | None) -> None:
-        """Write into the tensor that the step began with. One that a forward pass assigned may be a view."""
-        tensor = self._tensors[name]
-        if tensor is not None and value is not None and _is_laid_out_alike(tensor, value):
-            tensor.detach().copy_(value)
-        else:
-            tensor = None if value is None else value.clone()
-        if self._current(name) is not tensor:
-            setattr(*self._locations[name], tensor)
+    def _write(self, values: Mapping[str, torch.Tensor | None]) -> None:
+        """Write into the tensors that the step began with. One that a forward pass assigned may be a view."""
+        pairs = []
+        for name, value in values.items():
+            tensor = self._tensors[name]
+            if tensor is not None and value is not None and _is_laid_out_alike(tensor, value):
+                pairs.append((tensor, value))
+            else:
+                tensor = None if value is None else value.clone()
+            if self._current(name) is not tensor:
+                setattr(*self._locations[name], tensor)
+        _copy_pairs(pairs)
 
     def _kept_floats(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """Each float buffer's old and new value, unless it is a large table or has just been resized."""
@@ -195,6 +260,24 @@ def _allocate(layout: Layout, device: torch.device) -> torch.Tensor:
 
 def _is_laid_out_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
     return one.shape == other.shape and one.dtype == other.dtype and one.device == other.device
+
+
+def _is_plain(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return type(one) is type(other) is torch.Tensor and not (one.is_quantized or one.requires_grad)
+
+
+def _copy_pairs(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Copy each pair's second tensor into its first."""
+    groups = defaultdict[Any, tuple[list[torch.Tensor], list[torch.Tensor]]](lambda: ([], []))
+    for target, source in pairs:
+        if _is_plain(target, source):
+            targets, sources = groups[target.dtype, target.device]
+            targets.append(target)
+            sources.append(source)
+        else:
+            target.detach().copy_(source)
+    for targets, sources in groups.values():
+        copy_all(targets, sources)
 
 
 def _differs(kept: torch.Tensor | None, before: torch.Tensor | None) -> torch.Tensor | float:

@@ -21,6 +21,16 @@ _SCALARS = frozenset({bool, int, float, str, type(None)})
 # Their state is saved by other means, so a reference to one is never state itself.
 _SAVED_ELSEWHERE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _ITEMS_LOOKED_AT = 8
+# CUDA has no joined copy for some of the rarer types.
+_FOREACH_DTYPES = (
+    torch.float64,
+    torch.float32,
+    torch.float16,
+    torch.bfloat16,
+    torch.int64,
+    torch.int32,
+    torch.bool,
+)
 
 
 def persistent_buffers(task: nn.Module) -> dict[str, tuple[nn.Module, str]]:
@@ -33,9 +43,46 @@ def persistent_buffers(task: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     }
 
 
+def registered_member(module: nn.Module, name: str) -> list[Any]:
+    """The parameter, buffer or child of this name in a list, which is empty if there is none."""
+    attributes = object.__getattribute__(module, "__dict__")
+    registries = [attributes[each] for each in ("_parameters", "_buffers", "_modules")]
+    return [registry[name] for registry in registries if name in registry]
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """A counter that rises with each in-place write, except for writes through `.data`."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def watch_for_writes(tensor: torch.Tensor) -> bool:
+    """Mark a tensor's memory as copy-on-write. Returns False if some writes would not clear that mark.
+
+    torch clears it when it hands any kernel a pointer to write through. Nothing else shares the memory, so
+    nothing is copied or moved then. NumPy writes without asking torch, and its memory is never resizable.
+    """
+    is_plain = type(tensor) is torch.Tensor and tensor.device.type in ("cpu", "cuda")
+    if not is_plain or tensor.is_quantized or not tensor.untyped_storage().resizable():
+        return False
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:  # The memory is not from torch's own allocator.
+        return False
+    return True
+
+
+def is_unwritten(tensor: torch.Tensor) -> bool:
+    """Whether the mark from `watch_for_writes` is still there. Some kernels that only read clear it too."""
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Copy plain tensors of one type and device, with a few kernel launches for all of them."""
+    if targets[0].dtype in _FOREACH_DTYPES:
+        torch._foreach_copy_(targets, sources)
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
 
 
 def hooks_on(tensor: torch.Tensor) -> list[Any]:
