@@ -119,6 +119,7 @@ class Job:
             snapshots=self.cluster.snapshots,
             offload_optimizer=self.cluster.offload_optimizer,
         )
+        stack.callback(worker.close_collator)
         worker_group = LocalWorkerGroup(worker, str(device))
         on_ray = any(isinstance(source, RayDataset) for source in [self.train, *self.valid.values()])
         launcher = self._connect(stack, context) if on_ray else LocalLauncher(stack, self.plan)

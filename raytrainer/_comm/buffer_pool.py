@@ -13,6 +13,9 @@ class BufferPool:
     def free_bytes(self) -> int:
         return sum(map(len, self._free))
 
+    def free_buffers(self) -> list[memoryview]:
+        return [each.data for each in self._free]
+
     def allocate(self, size: int) -> memoryview:
         """The memory returns to the pool once nothing refers to it, not even a write or a message under way."""
         fitting = [at for at, free in enumerate(self._free) if size <= len(free) <= _with_slack(size, 2)]

@@ -92,13 +92,13 @@ def _digest(value: Any, known: Collection[int], saved: Mapping[int, str]) -> int
     digest = xxhash.xxh3_128()
     try:
         with warnings.catch_warnings(action="ignore"):
-            _Pickler(types.SimpleNamespace(write=digest.update), known, saved).dump(value)
+            DigestPickler(types.SimpleNamespace(write=digest.update), known, saved).dump(value)
     except Exception:  # Any object may refuse to be pickled, with any error.
         return None
     return digest.intdigest()
 
 
-class _Pickler(pickle.Pickler):
+class DigestPickler(pickle.Pickler):
     """Lets pickle walk any object, for a digest. Nothing that it writes is ever loaded.
 
     It stops at the objects whose ids are `known`, and skips the values in the storages that are `saved`.
@@ -109,10 +109,10 @@ class _Pickler(pickle.Pickler):
         self._known, self._saved = known, saved
 
     def reducer_override(self, value: Any) -> Any:
-        parts = None if value is object else self._parts_of(value)
+        parts = None if value is object else self.parts_of(value)
         return NotImplemented if parts is None else (object, (), parts)
 
-    def _parts_of(self, value: Any) -> list[Any] | None:
+    def parts_of(self, value: Any) -> list[Any] | None:
         """What to write instead of `value`, or None where pickle's own way serves."""
         if id(value) in self._known or isinstance(value, type | types.ModuleType | types.CodeType):
             return [id(value)]

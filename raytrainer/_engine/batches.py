@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import chain, pairwise
 from typing import Any
@@ -13,8 +13,12 @@ import torch
 
 from raytrainer._core.device import is_gpu
 from raytrainer._core.nested import map_leaves
+from raytrainer._engine.losses import Weights
 
 log = logging.getLogger(__name__)
+
+Collated = dict[int, tuple[Any, Weights]]
+"""Batches and their loss weights, by their index in the step."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,8 +29,8 @@ class StepRows:
     """The rows in each of the step's micro-batches."""
     shares: tuple[range, ...]
     """The micro-batches of each rank."""
-    columns: Mapping[int, dict[str, np.ndarray]]
-    """This worker's micro-batches, by their index in the step."""
+    collate: Callable[[], Collated]
+    """Gives this worker's batches. A step calls it once."""
 
 
 def default_collate(columns: dict[str, np.ndarray]) -> dict[str, Any]:

@@ -134,10 +134,9 @@ class _TrainingStep(Step):
     def _collate(self) -> tuple[dict[int, Any], list[Weights]]:
         """Returns this worker's batches by index, and the loss weights of all workers' batches."""
         engine, rows = self._engine, self._rows
-        batches, weights = {}, []
-        for index, columns in rows.columns.items():
-            batches[index], weight = engine.collate(columns, rows.sizes[index], "collate", self.index, index)
-            weights.append((index, weight))
+        collated = rows.collate()
+        batches = {index: batch for index, (batch, _) in collated.items()}
+        weights = [(index, weight) for index, (_, weight) in collated.items()]
         engine.stopwatch.lap("data")
         if not overrides(type(engine.task), "loss_weight"):
             return batches, [losses.read_weights(None, size) for size in rows.sizes]

@@ -2,9 +2,9 @@
 
 import gc
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -39,6 +39,8 @@ from raytrainer._engine.stopwatch import Stopwatch
 from raytrainer._engine.strategies.master_weights import MIXED_TYPES_ADVICE
 from raytrainer._engine.task import Task
 from raytrainer._worker.activity import BUILDING, IN_STEP, SAVING, VALIDATING, ActivityReporter, stage_of
+from raytrainer._worker.collating.collator import Collator
+from raytrainer._worker.collating.serving import StepColumns
 from raytrainer._worker.engine_builder import EngineBuilder
 from raytrainer._worker.messages import Heartbeat, Joined, ProgressReport, Shortage, StepRange
 from raytrainer._worker.model_columns import ModelColumns, find_model_columns
@@ -79,6 +81,7 @@ class Worker:
         self._group = Group()
         self._timer = ComputeTimer(device)
         self._replica: Replica | None = None
+        self._collator: Collator | None = None
         self._total_steps: int | None = None
         self._head: View | None = None
         self._reports: deque[StepReport] = deque()
@@ -132,6 +135,12 @@ class Worker:
     def close_loaders(self) -> None:
         self._rows.close()
 
+    def close_collator(self) -> None:
+        """End the helper process, if there is one. It also ends with this process."""
+        collator, self._collator = self._collator, None
+        if collator:
+            collator.close()
+
     # Loading and saving the state
 
     def start_from_step_0(self, initial_weights: Checkpoint | None, strict: bool) -> list[str]:
@@ -183,18 +192,19 @@ class Worker:
         """Take the range's steps, or fewer if the workers agree to halt or `after_step` returns true."""
         group, engine = self._group, self.engine
         layouts = partial(step_layouts, steps, self._plan, group.size, in_turn=self._is_fully_sharded)
-        mine = (parts[index] for parts, shares in layouts() for index in shares[group.rank])
         profiler = (
             profiling(engine.task, self._device) if steps.profile and group.rank == 0 else nullcontext()
         )
         if group.size > 1:
             self._rows.loaders[TRAIN].warm_soon(steps.view)
         self._stopwatch.restart()
-        with self._rows.read(TRAIN, steps.view, mine) as loaded, profiler as profile:
+        self._collator = self._collator or Collator(engine)
+        collations = self._collator.each_step(self._own_columns(steps, layouts))
+        with closing(collations), profiler as profile:
             for step, (parts, shares) in enumerate(layouts(), steps.step):
                 share = shares[group.rank]
                 self._activity.report(f"{IN_STEP} {step + 1}", steps.view, [parts[index] for index in share])
-                rows = StepRows(tuple(map(len, parts)), shares, {index: next(loaded) for index in share})
+                rows = StepRows(tuple(map(len, parts)), shares, next(collations))
                 spec = StepSpec(step, steps.epoch, steps.undone)
                 report = train_step(engine, spec, rows, lambda: self._halted_range == steps.number)
                 if engine.side_effects.checks_fully:
@@ -280,7 +290,19 @@ class Worker:
         if self._is_fully_sharded:
             self._group.connect_for_sharding(self._device)
 
+    def _own_columns(
+        self, steps: StepRange, layouts: Callable[[], Iterator[tuple[list[range], tuple[range, ...]]]]
+    ) -> Generator[StepColumns, None, None]:
+        rank = self._group.rank
+        mine = (parts[index] for parts, shares in layouts() for index in shares[rank])
+        with self._rows.read(TRAIN, steps.view, mine) as loaded:
+            for step, (parts, shares) in enumerate(layouts(), steps.step):
+                yield StepColumns(
+                    step, list(map(len, parts)), {index: next(loaded) for index in shares[rank]}
+                )
+
     def _close_replica(self) -> None:
+        self.close_collator()
         replica, self._replica = self._replica, None
         if isinstance(replica, Engine):
             self._builder.note_updates(replica)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import raytrainer as rt
 from raytrainer._core.numerics import Determinism
 from raytrainer._engine.batches import move, prefetched
+from raytrainer._worker.collating import collator, costs, helper
 from support.gpu import DEVICE, counting_waits
 from support.plain import assert_matches_plain, assert_same_run, curve, interrupted, plain_loop
 from support.tasks import Mlp, Noisy, SplitMlp, adamw, sgd, table
@@ -38,6 +39,25 @@ def test_a_resume_draws_the_uninterrupted_runs_dropout_and_leaves_the_callers_ge
     assert generators.get_rng_state().equal(before)
     torch.rand(3, device=DEVICE)
     assert_same_run(run(name="run"), run(), Noisy)
+
+
+@pytest.mark.parametrize("reads_the_device", [False, True])
+def test_collate_runs_ahead_unless_it_reads_the_device(on_gpu, monkeypatch, caplog, reads_the_device):
+    class Scaled(Noisy):
+        def collate(self, columns):
+            if reads_the_device:
+                columns["x"] *= self.net[1].running_var.mean().item()
+            return super().collate(columns)
+
+    for name in ("_FIRST_TRY_AFTER_SECONDS", "_MIN_SECONDS_A_STEP", "_MIN_SHARE_OF_TIME"):
+        monkeypatch.setattr(costs, name, 0)
+    taken, batches = [], helper.Helper.batches
+    monkeypatch.setattr(helper.Helper, "batches", lambda *args: taken.append(batches(*args)) or taken[-1])
+    ahead = on_gpu(Scaled, table())
+    assert len(taken) == (0 if reads_the_device else 6)
+    assert "helper process" not in caplog.text
+    monkeypatch.setattr(collator, "CAN_FORK", False)
+    assert_same_run(ahead, on_gpu(Scaled, table()), Noisy)
 
 
 def test_a_task_may_keep_a_part_on_the_cpu(on_gpu):
