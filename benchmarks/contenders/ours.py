@@ -29,6 +29,18 @@ class Noted(rt.Task):
         workload.note_step(self.folder, step.index + 1, step.minimize(self.compute_loss).loss, began)
 
 
+class Waiting(Noted):
+    """Its `collate` waits, as one that fetches each row's file would."""
+
+    def __init__(self, work: str, folder: str, seconds: float) -> None:
+        super().__init__(work, folder)
+        self.seconds = seconds
+
+    def collate(self, columns: Any) -> Any:
+        time.sleep(self.seconds)
+        return super().collate(columns)
+
+
 def main(
     work: str,
     file: str,
@@ -44,6 +56,7 @@ def main(
     shuffle: bool = False,
     checkpoint_every: int | None = None,
     device: str = "cpu",
+    collate_seconds: float = 0,
     **cluster: Any,
 ) -> None:
     """With 0 workers it needs neither Ray nor MLflow. `micro_batches` divides a step, and `accumulate` enlarges it."""
@@ -57,7 +70,7 @@ def main(
         ray.init()
     torch.set_num_threads(1)
     rt.fit(
-        partial(Noted, work, folder),
+        partial(Waiting, work, folder, collate_seconds) if collate_seconds else partial(Noted, work, folder),
         workload.ray_dataset(file) if elastic else file,
         plan=rt.Plan(
             batch_size=rows,
