@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -37,9 +38,28 @@ _NCCL_ENVIRONMENT = {
 _NCCL_CALL_SECONDS = 600
 
 
+def listen(host: str) -> socket.socket:
+    """Listen on a free port of `host` only."""
+    return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+
+
+def address_for_peers(node_address: str) -> str:
+    """The address at which gloo listens too: that of its interface, if the user has chosen one."""
+    if not (interface := _chosen_interface()):
+        return node_address
+    found = psutil.net_if_addrs().get(interface, [])
+    for family in (socket.AF_INET, socket.AF_INET6):
+        for each in found:
+            if each.family == family:
+                return each.address
+    raise OSError(
+        f"GLOO_SOCKET_IFNAME is {interface!r}, but {node_address} has no such interface with an address"
+    )
+
+
 def serve_store(host: str) -> dist.TCPStore:
     """Start the rendezvous store on `host` only. By default it would listen on every interface."""
-    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener = listen(host)
     port = listener.getsockname()[1]
     with _silenced_stderr():
         return dist.TCPStore(
@@ -58,7 +78,7 @@ def connect_store(host: str, port: int, prefix: str) -> dist.Store:
 
 def connect_gloo(store: dist.Store, rank: int, size: int, address: str) -> Any:
     gloo: Any = dist.ProcessGroupGloo
-    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    interface = _chosen_interface()
     options = gloo._Options()
     options._devices = [
         gloo.create_device(**{"interface": interface} if interface else {"hostname": address})
@@ -88,6 +108,10 @@ def connect_nccl(store: dist.Store, rank: int, size: int, device: torch.device) 
     backend = nccl(dist.PrefixStore("nccl", store), rank, size, options)
     backend.eager_connect_single_device(device)
     return backend
+
+
+def _chosen_interface() -> str:
+    return os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
 
 
 @contextlib.contextmanager

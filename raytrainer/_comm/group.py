@@ -2,30 +2,28 @@
 
 import json
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from operator import methodcaller
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from raytrainer._comm import backends
 from raytrainer._comm.nccl import Communicator
 from raytrainer._comm.shared_memory import SharedMemoryBuffer, can_share_memory
-from raytrainer._comm.unix_sockets import LARGEST_FRAME, UnixSocketMesh
+from raytrainer._comm.tree import Combine, Tree, frame, unframe
+from raytrainer._comm.unix_sockets import UnixSocketMesh
 from raytrainer._comm.waiter import Waiter
 from raytrainer._core.compute_timer import ComputeTimer
 from raytrainer._core.device import is_gpu
 from raytrainer._core.errors import PeerLostError
 
+T = TypeVar("T")
 Message = tuple[int, memoryview]
 """Bytes, and the peer that they go to or come from."""
-_LENGTH_BYTES = 8
-_LARGEST_KEPT_FRAME, _RECENT_SHARES = 1 << 16, 8
-_MAX_DIRECT_SHARERS = 8
 _CLOSED = "the group was closed"
 
 # Read-only buffers are only ever sent.
@@ -51,8 +49,8 @@ class Rendezvous:
 class Group:
     """Messages between workers. Every member must make the same calls in the same order.
 
-    Small messages and CPU tensors travel over gloo, and CUDA tensors over NCCL. CPU workers on one machine
-    take short cuts: `UnixSocketMesh` for small messages, and a `SharedMemoryBuffer` for each step's tensors.
+    Small messages travel over a `Tree`, CPU tensors over gloo, and CUDA tensors over NCCL. CPU workers on one
+    machine take a short cut: a `SharedMemoryBuffer` for each step's tensors.
     """
 
     def __init__(self, rank: int = 0, size: int = 1, timer: ComputeTimer | None = None) -> None:
@@ -60,10 +58,10 @@ class Group:
         self.timer = timer if timer and size > 1 else ComputeTimer()
         """It is paused during every wait for a peer. A worker that is alone needs none."""
         self._waiter, self._nccl = Waiter(), Communicator()
+        self._tree = Tree(rank, size)
         self._store: Any = None
         self._gloo: Any = None
         self._mesh: UnixSocketMesh | None = None
-        self._recent_frames = deque([512], maxlen=_RECENT_SHARES)
         self._closed = False
         self.waiting, self.arrivals = False, 0
         self.shared_gradients: SharedMemoryBuffer | None = None
@@ -77,9 +75,7 @@ class Group:
         self.check_open()
         try:
             self._store = backends.connect_store(at.host, at.port, f"generation-{at.generation}")
-            self._gloo = self._waiter.start(
-                partial(backends.connect_gloo, self._store, self.rank, self.size, address)
-            )
+            self._gloo = self._waiter.start(partial(_connect, self._tree, self._store, at, address))
         except (OSError, RuntimeError) as error:
             raise PeerLostError(f"could not connect to the other workers: {error}") from None
         self.check_open()
@@ -98,7 +94,7 @@ class Group:
             self.wait([self.all_gather(whole, part)])
 
     def share_memory(self, address: str) -> None:
-        """Switch to shared memory and Unix sockets, if all workers are on one machine."""
+        """Switch to shared memory, if all workers are on one machine."""
         machine = address if can_share_memory() else None
         if self.size > 1 and (mesh := UnixSocketMesh.connect(self.rank, machine, self.share)):
             self._mesh = mesh
@@ -119,6 +115,7 @@ class Group:
         if self._closed:
             return
         self._closed = True
+        self._tree.close()
         if self._mesh:
             self._mesh.close()
         if self._gloo is not None:
@@ -187,36 +184,22 @@ class Group:
         """Every rank's JSON value, in rank order. Floats arrive bit for bit."""
         if self.size == 1:
             return [value]
-        return [json.loads(payload) for payload in self.share_bytes(json.dumps(value).encode())]
+        return json.loads(b"[%b]" % self._all_reduce(json.dumps(value).encode(), b",".join))
 
     def share_bytes(self, payload: bytes) -> list[bytes]:
-        """Every rank's bytes, in one round where they fit the frame that recent calls needed."""
-        if self.size == 1:
-            return [payload]
-        self.check_open()  # A closed gloo group may still deliver what it had buffered.
-        message = len(payload).to_bytes(_LENGTH_BYTES, "little") + payload
-        frames = self._gather(message, width := max(self._recent_frames))
-        ends = [_LENGTH_BYTES + int.from_bytes(frame[:_LENGTH_BYTES], "little") for frame in frames]
-        if max(ends) > width:
-            frames = self._gather(message, max(ends))
-        self._recent_frames.append(min(max(ends) + max(ends) // 4 + 64, _LARGEST_KEPT_FRAME))
-        return [bytes(frame[_LENGTH_BYTES:end]) for frame, end in zip(frames, ends, strict=True)]
+        """Every rank's bytes, in rank order."""
+        return [payload] if self.size == 1 else unframe(self._all_reduce(frame(payload), b"".join))
 
-    def _gather(self, message: bytes, width: int) -> list[memoryview]:
-        frames = [memoryview(bytearray(width)) for _ in range(self.size)]
-        frames[self.rank][: len(message)] = message[:width]
-        if self._mesh and width <= LARGEST_FRAME:
-            with self.awaiting_peers():
-                self._mesh.gather(frames)
-                self.arrivals += 1
-            return frames
-        rows = list(map(_as_tensor, frames))
-        if self.size > _MAX_DIRECT_SHARERS:
-            self.wait([Work(_guarded(self._gloo.allgather, [rows], [rows[self.rank].clone()]))])
-        else:
-            works = [self.receive(rows[peer], peer, tag=0) for peer in self.peers]
-            self.wait(works + [self.send(rows[self.rank], peer, tag=0) for peer in self.peers])
-        return frames
+    def merge(self, value: T, merge: Callable[[list[T]], T]) -> T:
+        """All ranks' JSON values, merged into one. Unlike with `share`, no worker has to read them all.
+
+        `merge` gets the values of consecutive ranks in order, and some of those may be its own results.
+        """
+
+        def combine(messages: list[bytes]) -> bytes:
+            return json.dumps(merge(list(map(json.loads, messages)))).encode()
+
+        return value if self.size == 1 else json.loads(self._all_reduce(json.dumps(value).encode(), combine))
 
     @contextmanager
     def awaiting_peers(self) -> Iterator[None]:
@@ -227,10 +210,23 @@ class Group:
         finally:
             self.waiting = False
 
+    def _all_reduce(self, message: bytes, combine: Combine) -> bytes:
+        self.check_open()  # A closed connection may still deliver what it had buffered.
+        with self.awaiting_peers():
+            combined = self._tree.all_reduce(message, combine)
+            self.arrivals += 1
+        return combined
+
     def _launch(self, collective: Callable[[Any], Any], device: torch.device) -> Work:
         if is_gpu(device):
             return Work(self._nccl.launch(collective, device), on_gpu=True)
         return Work(_guarded(collective, self._gloo))
+
+
+def _connect(tree: Tree, store: Any, at: Rendezvous, address: str) -> Any:
+    """Returns gloo's backend."""
+    tree.connect(store, address)
+    return backends.connect_gloo(store, at.rank, at.size, address)
 
 
 def _as_tensor(buffer: memoryview) -> torch.Tensor:

@@ -1,20 +1,17 @@
-"""Unix sockets between workers on one machine. Unlike gloo, they send and receive on the calling thread."""
+"""Unix sockets between workers on one machine, over which they hand each other their shared memory."""
 
 import socket
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
 
 from raytrainer._core.errors import PeerLostError
 
-LARGEST_FRAME = 1 << 14
-"""Every worker sends before it receives, so a socket's buffer must hold two frames of this size."""
-
 
 class UnixSocketMesh:
-    """A socket from this worker to each of its peers, for small messages and file descriptors."""
+    """A socket from this worker to each of its peers, for file descriptors."""
 
     def __init__(self, rank: int) -> None:
         self._rank, self._sockets = rank, dict[int, socket.socket]()
@@ -47,18 +44,6 @@ class UnixSocketMesh:
                 if caller in callers:
                     mesh._add(callers.pop(caller), connection)
         return mesh
-
-    def gather(self, frames: Sequence[memoryview]) -> None:
-        """Send this rank's frame to every peer, and receive each peer's frame in place."""
-        with _as_peer_lost():
-            for connection in self._sockets.values():
-                connection.sendall(frames[self._rank])
-            for peer, connection in self._sockets.items():
-                missing = frames[peer]
-                while missing:
-                    if not (count := connection.recv_into(missing)):
-                        raise PeerLostError(f"rank {peer} has left")
-                    missing = missing[count:]
 
     def trade(self, file: int) -> Iterator[tuple[int, int]]:
         """Send a file descriptor to every peer, and yield each rank with its descriptor."""

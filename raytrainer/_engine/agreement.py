@@ -3,14 +3,15 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
+from typing import Any, TypedDict
 
 import torch
 
 from raytrainer._comm.group import Group
 from raytrainer._engine import losses
 from raytrainer._engine.buffers import Buffers
-from raytrainer._engine.losses import Scalar
+from raytrainer._engine.losses import Addends, Scalar, Weights
 from raytrainer._engine.strategies.base import Reduced
 
 _NORM_BLOCK = 4096
@@ -20,8 +21,8 @@ _NORM_BLOCK = 4096
 class Agreement:
     """What the forward and backward passes found, over all workers."""
 
-    scalars: list[tuple[int, dict[str, float]]]
-    """Each micro-batch's index and loss terms."""
+    terms: tuple[Addends, Addends]
+    """The `weighted_terms` of all micro-batches."""
     grad_norm: float
     used: set[str]
     """The parameters that got a gradient on any worker."""
@@ -32,10 +33,24 @@ class Agreement:
     halt: bool
 
 
+class _Note(TypedDict):
+    """What some workers found. A merged note is about as long as one worker's, and its sums are exact."""
+
+    squares: list[float]
+    products: Addends
+    weights: Addends
+    unused: list[int]
+    buffers: dict[str, Any]
+    overflowed: list[str]
+    written: list[str]
+    halt: bool
+
+
 def agree(
     group: Group,
     reduced: Reduced,
     scalars: Mapping[int, Mapping[str, Scalar]],
+    loss_weights: Sequence[Weights],
     buffers: Buffers,
     written: Sequence[str],
     wants_halt: Callable[[], bool],
@@ -46,31 +61,51 @@ def agree(
     terms = [value for micro_batch in scalars.values() for value in micro_batch.values()]
     with group.awaiting_peers():  # This is the only place where the host waits for NCCL's messages.
         floats = iter(losses.to_floats([*norms, *changes.values(), *overflows, *terms]))
-    messages = group.share(
-        {
-            "norms": [next(floats) for _ in norms],
-            "buffers": {name: buffers.kept_layout(name) for name in changes if next(floats)},
-            "overflowed": buffers.overflowed_names() if sum(next(floats) for _ in overflows) else [],
-            "scalars": [(index, {term: next(floats) for term in each}) for index, each in scalars.items()],
-            "unused": [at for at, name in enumerate(reduced.trainable) if name not in reduced.used],
-            "written": written,
-            "halt": wants_halt(),
-        }
+    squares = [norm * norm for norm in islice(floats, len(norms))]
+    changed = {name: buffers.kept_layout(name) for name in changes if next(floats)}
+    overflowed = buffers.overflowed_names() if sum(islice(floats, len(overflows))) else []
+    products, weights = losses.weighted_terms(
+        ({term: next(floats) for term in each}, loss_weights[index]) for index, each in scalars.items()
     )
-
-    def joined(field: str) -> list[Any]:
-        return [item for message in messages for item in message[field]]
-
-    unused = set.intersection(*(set(message["unused"]) for message in messages))
+    own = _Note(
+        squares=losses.condense(squares),
+        products=products,
+        weights=weights,
+        unused=[at for at, name in enumerate(reduced.trainable) if name not in reduced.used],
+        buffers=changed,
+        overflowed=overflowed,
+        written=list(written),
+        halt=wants_halt(),
+    )
+    note = group.merge(own, _merge)
+    unused = set(note["unused"])
     return Agreement(
-        scalars=joined("scalars"),
-        grad_norm=math.sqrt(losses.exact_sum([norm * norm for norm in joined("norms")])),
+        terms=(note["products"], note["weights"]),
+        grad_norm=math.sqrt(losses.exact_sum(note["squares"])),
         used={name for at, name in enumerate(reduced.trainable) if at not in unused},
-        changed_buffers={name: layout for message in messages for name, layout in message["buffers"].items()},
-        overflowed_buffers=joined("overflowed"),
-        written=set(joined("written")),
-        halt=any(message["halt"] for message in messages),
+        changed_buffers=note["buffers"],
+        overflowed_buffers=note["overflowed"],
+        written=set(note["written"]),
+        halt=note["halt"],
     )
+
+
+def _merge(notes: list[_Note]) -> _Note:
+    return _Note(
+        squares=losses.condense([square for note in notes for square in note["squares"]]),
+        products=_add([note["products"] for note in notes]),
+        weights=_add([note["weights"] for note in notes]),
+        unused=sorted(set.intersection(*(set(note["unused"]) for note in notes))),
+        buffers={name: layout for note in notes for name, layout in note["buffers"].items()},
+        overflowed=list(dict.fromkeys(name for note in notes for name in note["overflowed"])),
+        written=list(dict.fromkeys(name for note in notes for name in note["written"])),
+        halt=any(note["halt"] for note in notes),
+    )
+
+
+def _add(addends: list[Addends]) -> Addends:
+    terms = dict.fromkeys(term for each in addends for term in each)
+    return {term: losses.condense([x for each in addends for x in each.get(term, ())]) for term in terms}
 
 
 def _norm(gradient: torch.Tensor) -> torch.Tensor:

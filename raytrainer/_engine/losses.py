@@ -16,6 +16,8 @@ ROWS = ""
 """The key in `Weights` for all terms that have no weight of their own."""
 
 Weights = dict[str, float]
+Addends = dict[str, list[float]]
+"""For each term, numbers that are still to be added up."""
 Scalar = torch.Tensor | float
 
 
@@ -98,17 +100,27 @@ def weighted_loss(output: Output, weights: Weights, totals: Weights, scale: floa
 
 
 def means_of(records: Iterable[tuple[dict[str, float], Weights]], totals: Weights | None) -> dict[str, Mean]:
-    """Weighted means over micro-batches. `fsum` is exact, so their order doesn't matter.
+    """Weighted means over micro-batches. `fsum` is exact, so their order doesn't matter."""
+    return means_from(*weighted_terms(records), totals)
 
-    With `totals`, terms without a "loss" beside them are summed into one, and such a term counts as 0
-    in a micro-batch that lacks it, as it does in the gradient.
-    """
+
+def weighted_terms(records: Iterable[tuple[dict[str, float], Weights]]) -> tuple[Addends, Addends]:
+    """For each term: its values times their weights, and those weights."""
     products, seen = defaultdict[str, list[float]](list), defaultdict[str, list[float]](list)
     for scalars, weights in records:
         for term, value in scalars.items():
             if weight := weight_of(term, weights):
                 products[term].append(value * weight)
                 seen[term].append(weight)
+    return products, seen
+
+
+def means_from(products: Addends, seen: Addends, totals: Weights | None) -> dict[str, Mean]:
+    """The means of `weighted_terms`.
+
+    With `totals`, terms without a "loss" beside them are summed into one, and such a term counts as 0
+    in a micro-batch that lacks it, as it does in the gradient.
+    """
     summed = totals is not None and LOSS not in products
     means = {}
     for term in products:
@@ -124,6 +136,16 @@ def exact_sum(values: Sequence[float]) -> float:
         return math.fsum(values)
     except (OverflowError, ValueError):  # It refuses infinities of both signs.
         return math.nan
+
+
+def condense(values: Sequence[float]) -> list[float]:
+    """A few numbers with exactly the same sum: the rounded sum, what the rounding left out, and so on."""
+    if not math.isfinite(total := exact_sum(values)):
+        return list(values)
+    parts = [total]
+    while rest := math.fsum([*values, *(-part for part in parts)]):
+        parts.append(rest)
+    return parts
 
 
 def to_floats(values: Sequence[Scalar]) -> list[float]:

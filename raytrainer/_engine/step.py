@@ -199,10 +199,11 @@ class _TrainingStep(Step):
         """Returns the workers' agreement, and the mean of each loss term over the step."""
         engine = self._engine
         written = engine.side_effects.leave_forward_passes()
-        agreed = agree(engine.group, reduced, scalars, engine.buffers, written, self._wants_halt)
+        agreed = agree(
+            engine.group, reduced, scalars, self._loss_weights, engine.buffers, written, self._wants_halt
+        )
         self._report.halt = agreed.halt
-        records = [(terms, self._loss_weights[index]) for index, terms in agreed.scalars]
-        means = losses.means_of(records, self._total_weights)
+        means = losses.means_from(*agreed.terms, self._total_weights)
         if means and not agreed.used:
             raise TaskError(
                 f"The loss of step {self.index + 1} gave no parameter a gradient. Compute it from the "

@@ -18,7 +18,6 @@ import torch
 from torch import nn
 
 from raytrainer._comm import backends, buckets, reducers
-from raytrainer._comm import group as group_module
 from raytrainer._comm.group import Group, Rendezvous
 from raytrainer._core.background import in_background
 from raytrainer._core.errors import PeerLostError
@@ -167,15 +166,13 @@ def test_a_backward_pass_over_tcp_frees_its_gradients_as_it_sends_them(fit, pool
 
 @pytest.mark.parametrize("optimize", ["main", "sharded"])
 def test_the_collectives_that_nccl_and_large_groups_use_match_over_gloo(fit, pool, optimize):
-    def set_limits(peers, sharers):
+    def set_limits(peers, size):
         def apply(_):
-            buckets._ALWAYS_DIRECT_BELOW_BYTES = peers and always_direct
-            buckets._MAX_DIRECT_PEERS_PER_OWNER, group_module._MAX_DIRECT_SHARERS = peers, sharers
+            buckets._MAX_DIRECT_PEERS_PER_OWNER, buckets._ALWAYS_DIRECT_BELOW_BYTES = peers, size
 
         pool.ask(dict.fromkeys(range(4), apply))
 
-    always_direct = buckets._ALWAYS_DIRECT_BELOW_BYTES
-    usual = buckets._MAX_DIRECT_PEERS_PER_OWNER, group_module._MAX_DIRECT_SHARERS
+    usual = buckets._MAX_DIRECT_PEERS_PER_OWNER, buckets._ALWAYS_DIRECT_BELOW_BYTES
     expected = fit(Noisy, table(), table(20, seed=1), workers=3)
     set_limits(0, 0)
     try:

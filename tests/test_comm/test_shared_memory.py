@@ -12,7 +12,6 @@ import torch
 from raytrainer._comm.shared_memory import SharedMemoryBuffer, can_share_memory
 from raytrainer._comm.unix_sockets import UnixSocketMesh
 from raytrainer._core.errors import PeerLostError
-from support.tasks import Mlp, table
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -76,19 +75,8 @@ def test_nobody_connects_unless_all_can(monkeypatch):
 
 @pytest.mark.parametrize("closer", [0, 1])
 def test_a_waiting_worker_wakes_when_either_end_closes(closer):
-    mesh, frames = connect(), [memoryview(bytearray(8)) for _ in range(2)]
+    mesh = connect()
     with ThreadPoolExecutor(1) as pool:
-        waiting = pool.submit(mesh[0].gather, frames)
+        waiting = pool.submit(SharedMemoryBuffer, 0, mesh[0])
         mesh[closer].close()
         assert isinstance(waiting.exception(60), PeerLostError)
-
-
-def test_one_long_message_does_not_pad_the_later_ones_for_good(fit):
-    def frame_after_a_long_message(worker):
-        group = worker.engine.group
-        assert group.share("x" * 50_000) == ["x" * 50_000] * 2
-        assert all(group.share(number) == [number] * 2 for number in range(10))
-        return max(group._recent_frames)
-
-    fit(Mlp, table(), workers=2, steps=1)
-    assert max(fit.worker_group.inspect(frame_after_a_long_message)) < 512
