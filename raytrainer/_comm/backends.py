@@ -77,6 +77,8 @@ def connect_store(host: str, port: int, prefix: str) -> dist.Store:
 
 
 def connect_gloo(store: dist.Store, rank: int, size: int, address: str) -> Any:
+    # Without this, each worker asks the driver's store for its peers' addresses one by one.
+    os.environ.setdefault("GLOO_ENABLE_STORE_V2_API", "1")
     gloo: Any = dist.ProcessGroupGloo
     interface = _chosen_interface()
     options = gloo._Options()

@@ -1,9 +1,9 @@
 """Reads a snapshot from the workers' memory, and moves only the bytes that a worker lacks."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import astuple
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -24,6 +24,20 @@ class _Read(NamedTuple):
     target: memoryview
     compare: bool = False
     """Whether the target may hold the right bytes already, as a frozen weight does."""
+
+
+class _Request(NamedTuple):
+    extent: Extent
+    digest: str
+    """That of the bytes which the worker has already, or empty."""
+
+    def __str__(self) -> str:
+        return f"{self.extent.part} {self.extent.start} {self.extent.stop} {self.digest}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        *numbers, digest = text.split(" ")
+        return cls(Extent(*map(int, numbers)), digest)
 
 
 class SnapshotReader:
@@ -75,31 +89,50 @@ class _Transport:
 
     def fill(self, reads: Sequence[_Read]) -> None:
         """Copy from the parts that are held here, and receive the rest from their holders."""
-        group, remote = self._group, []
-        for read in reads:
-            if read.extent.part in self._parts:
-                read.target[:] = self._held(read.extent)
+        group, remote = self._group, defaultdict[_Request, list[memoryview]](list)
+        for extent, target, compare in reads:
+            if extent.part in self._parts:
+                target[:] = self._held(extent)
             else:
-                remote.append(read)
-        requests = group.share(
-            [(astuple(read.extent), _digest(read.target) if read.compare else None) for read in remote]
-        )
+                remote[_Request(extent, _digest(target) if compare else "")].append(target)
+        if not (requests := self._all_requests(remote)):
+            return
+        served = [each for each in requests if self._holders[each.extent.part] == group.rank]
         held_digest = cache(lambda extent: _digest(self._held(extent)))
-        outgoing, already_equal = [], []
-        for rank, wanted in enumerate(requests):
-            for position, (fields, digest) in enumerate(wanted):
-                if self._holders[(extent := Extent(*fields)).part] != group.rank:
-                    continue
-                if digest and digest == held_digest(extent):
-                    already_equal.append((rank, position))
-                else:
-                    outgoing.append((rank, self._held(extent)))
-        skipped = {at for share in group.share(already_equal) for rank, at in share if rank == group.rank}
-        incoming = [read for position, read in enumerate(remote) if position not in skipped]
-        group.swap(outgoing, [(self._holders[read.extent.part], read.target) for read in incoming])
+        equal = {each for each in served if each.digest and each.digest == held_digest(each.extent)}
+        for each in self._all_requests(equal):
+            del requests[each]
+        outgoing = [
+            (rank, self._held(each.extent)) for each in served for rank in _ranks_in(requests.get(each, 0))
+        ]
+        incoming = [(self._holders[each.extent.part], remote[each][0]) for each in requests if each in remote]
+        group.swap(outgoing, incoming)
+        for first, *others in remote.values():
+            for target in others:
+                target[:] = first
+
+    def _all_requests(self, own: Iterable[_Request]) -> dict[_Request, int]:
+        """Each request of any worker, in the same order on all, with a bit set for each rank that makes it.
+
+        Most workers want the same weights. Unmerged, their requests would grow with the square of their number.
+        """
+        merged = self._group.merge(dict.fromkeys(map(str, own), 1 << self._group.rank), _unite)
+        return {_Request.parse(text): ranks for text, ranks in merged.items()}
 
     def _held(self, extent: Extent) -> memoryview:
         return self._parts[extent.part][extent.start : extent.stop]
+
+
+def _unite(requests: list[dict[str, int]]) -> dict[str, int]:
+    united = defaultdict[str, int](int)
+    for each in requests:
+        for text, ranks in each.items():
+            united[text] |= ranks
+    return united
+
+
+def _ranks_in(bits: int) -> list[int]:
+    return [rank for rank in range(bits.bit_length()) if bits >> rank & 1]
 
 
 def _allocate(located: Mapping[Want, TensorExtents]) -> dict[Want, torch.Tensor]:

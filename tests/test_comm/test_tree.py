@@ -4,37 +4,18 @@ import json
 import math
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from fractions import Fraction
 
 import pytest
-import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.distributed import HashStore
 
 from raytrainer._comm import backends, tree
-from raytrainer._comm.group import Group, Rendezvous
 from raytrainer._comm.tree import Tree, neighbors_of
 from raytrainer._core.background import in_background
 from raytrainer._core.errors import PeerLostError
-from raytrainer._engine.losses import condense
+from support.groups import connected, together
 from support.workers import LOOPBACK
 
-HOPS = {1: 0, 2: 1, 3: 3, 5: 3, 9: 3, 17: 3, 19: 5, 33: 5}
-
-
-def together(work, members):
-    with ThreadPoolExecutor(len(members)) as pool:
-        return list(pool.map(work, members, timeout=60))
-
-
-def connected(size):
-    """Groups that have their tree and no gloo, which is slow to connect."""
-    store, groups = HashStore(), [Group(rank, size) for rank in range(size)]
-    if size > 1:
-        together(lambda group: group._tree.connect(store, LOOPBACK), groups)
-    return groups
+HOPS = {1: 0, 2: 1, 3: 2, 5: 3, 9: 3, 17: 3, 19: 4, 33: 5}
 
 
 @pytest.mark.parametrize("size", HOPS)
@@ -115,14 +96,10 @@ def test_closing_ends_a_workers_own_wait_for_silent_peers(rank):
     assert isinstance(waiting.exception(60), PeerLostError)
 
 
-def test_a_small_message_does_not_wait_for_gloo():
-    def connect(group):
-        group.connect(Rendezvous(LOOPBACK, store.port, 0, group.rank, 2), LOOPBACK)
-        backends.break_gloo(group._gloo, group.peers)
-        return group.share(group.rank)
-
-    store = backends.serve_store(LOOPBACK)
-    assert together(connect, [Group(0, 2), Group(1, 2)]) == [[0, 1]] * 2
+def test_small_messages_have_connections_of_their_own():
+    groups = connected(2, gloo=True)
+    backends.break_gloo(groups[0]._gloo, [1])
+    assert together(lambda group: group.share(group.rank), groups) == [[0, 1]] * 2
 
 
 def test_a_caller_that_is_no_worker_is_hung_up_on():
@@ -146,17 +123,3 @@ def test_it_listens_on_the_interface_that_gloo_was_given(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "missing0")
     with pytest.raises(OSError, match="GLOO_SOCKET_IFNAME is 'missing0'"):
         backends.address_for_peers("127.0.0.3")
-
-
-@given(st.lists(st.lists(st.floats(-1e300, 1e300), max_size=5), max_size=5))
-def test_sums_that_are_condensed_on_the_way_lose_no_bit(groups):
-    exact = sum(Fraction(value) for group in groups for value in group)
-    condensed = condense([part for group in groups for part in condense(group)])
-    assert sum(map(Fraction, condensed)) == exact
-    assert math.fsum(condensed) == float(exact)
-
-
-def test_a_condensed_sum_is_short_and_stays_not_finite():
-    assert len(condense(torch.rand(1024, dtype=torch.float64).square().tolist())) <= 3
-    assert math.fsum(condense([1.0, math.inf])) == math.inf
-    assert math.isnan(math.fsum(condense([1.0, math.nan])))

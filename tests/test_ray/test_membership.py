@@ -84,6 +84,19 @@ def test_a_frozen_worker_is_ended_after_the_timeout_however_long_it_waited_for_a
     assert actor.dead
 
 
+def test_a_large_group_is_asked_for_heartbeats_less_often_and_a_frozen_worker_is_still_found(cluster):
+    def count_heartbeats(actor):
+        ask = actor.heartbeat.remote
+        actor.heartbeat.remote = lambda: (asked.append(actor), ask())[1]
+
+    asked, cluster.on_creation, cluster.room = [], count_heartbeats, 999
+    run = Membership(cluster, workers=400)
+    assert run.losses_in(10) == []
+    assert 1500 < len(asked) <= 2000
+    cluster.actors[7].frozen = True
+    assert run.losses_in(13) == ["the worker on 127.0.1.7 (pid 7) sent no heartbeat for 10 s"]
+
+
 def test_a_starting_worker_may_be_silent_for_a_minute(cluster):
     cluster.on_creation = lambda actor: setattr(actor, "loading", True)
     run = Membership(cluster, workers=1)

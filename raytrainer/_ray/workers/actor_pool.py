@@ -30,6 +30,7 @@ from raytrainer._worker.messages import Heartbeat
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 1.0
+_MAX_HEARTBEATS_A_SECOND = 200  # Each takes the driver about half a millisecond.
 _STARTING_SILENCE_SECONDS = 60.0  # Importing a large library holds the GIL.
 _DRAIN_CHECK_SECONDS = 0.25
 _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 20.0, 60.0
@@ -205,12 +206,16 @@ class ActorPool:
         if answered:
             ref, worker.heartbeat = worker.heartbeat, None
             worker.last_beat = worker.fetch(ref)
-        elif worker.heartbeat is None and silence >= min(_HEARTBEAT_SECONDS, self._cluster.hang_timeout / 4):
+        elif worker.heartbeat is None and silence >= self._heartbeat_seconds():
             worker.heartbeat, worker.asked_at = worker.actor.heartbeat.remote(), self.time.now
         elif worker.heartbeat is not None and worker.last_beat is not None:
             limit = max(self._cluster.hang_timeout, _STARTING_SILENCE_SECONDS if worker.starting else 0)
             if silence > limit:
                 raise ActorLostError(f"{worker} sent no heartbeat for {limit:g} s")
+
+    def _heartbeat_seconds(self) -> float:
+        spaced = max(_HEARTBEAT_SECONDS, len(self.members) / _MAX_HEARTBEATS_A_SECOND)
+        return min(spaced, self._cluster.hang_timeout / 4)
 
     def _cpus(self) -> float:
         nodes = ray.nodes() if self._placement.spares_cpu else []
