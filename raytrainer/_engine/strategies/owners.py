@@ -64,7 +64,7 @@ def assign_owners(tensors: Sequence[Ownable], owners: int) -> list[Shard]:
     shards: list[Shard] = []
     overall = [0] * owners
     for pool in _pools(tensors):
-        shards += _largest_first(pool, _piece_size(pool, owners), [0] * owners, overall)
+        shards += _largest_first(pool, _piece_size(pool, owners), range(owners), [0] * owners, overall)
     return _in_order(shards, tensors)
 
 
@@ -73,10 +73,11 @@ def assign_stripes(tensors: Sequence[Ownable], owners: int) -> list[Shard]:
     shards: list[Shard] = []
     overall, stripe_of = [0] * owners, dict[str, int]()
     for pool in _pools(tensors):
-        loads, piece_size = [0] * owners, _piece_size(pool, owners)
+        ranks = sorted(range(owners), key=overall.__getitem__)[: owner_count(pool, owners)]
+        loads, piece_size = [0] * owners, _piece_size(pool, len(ranks))
         coarse = {each.name: each for each in pool if each.rows == 1 or each.size / each.rows > piece_size}
-        shards += _largest_first(list(coarse.values()), piece_size, loads, overall)
-        ranks = sorted(range(owners), key=overall.__getitem__)[: _owner_count(pool, owners)]
+        shards += _largest_first(list(coarse.values()), piece_size, ranks, loads, overall)
+        ranks.sort(key=lambda rank: (overall[rank], rank))
         for stripe in _stripes(pool, owners):
             stripe_of |= dict.fromkeys([each.name for each in stripe], len(stripe_of))
             shards += _level([each for each in stripe if each.name not in coarse], ranks, loads, overall)
@@ -96,7 +97,7 @@ def _piece_size(pool: Sequence[Ownable], owners: int) -> float:
     return max(1.0, _size_of(pool) / owners / _PIECES_PER_SHARE)
 
 
-def _owner_count(pool: Sequence[Ownable], workers: int) -> int:
+def owner_count(pool: Sequence[Ownable], workers: int) -> int:
     """A small model on many workers has few owners, or all would exchange tiny messages with all."""
     return workers if workers <= _ALL_OWN_UP_TO_WORKERS else max(1, _size_of(pool) // _MIN_MESSAGE_SIZE)
 
@@ -114,11 +115,11 @@ def _stripes(pool: Sequence[Ownable], owners: int) -> Iterator[list[Ownable]]:
 
 
 def _largest_first(
-    tensors: Sequence[Ownable], piece_size: float, loads: list[int], overall: list[int]
+    tensors: Sequence[Ownable], piece_size: float, ranks: Sequence[int], loads: list[int], overall: list[int]
 ) -> list[Shard]:
     """Give each piece to the rank that has the least of this pool. Both lists of loads are updated."""
-    shards, lightest = [], sorted((load, overall[rank], rank) for rank, load in enumerate(loads))
-    pieces = [piece for tensor in tensors for piece in _pieces(tensor, piece_size, len(loads))]
+    shards, lightest = [], sorted((loads[rank], overall[rank], rank) for rank in ranks)
+    pieces = [piece for tensor in tensors for piece in _pieces(tensor, piece_size, len(ranks))]
     for size, name, rows in sorted(pieces, key=lambda piece: -piece[0]):
         load, earlier, rank = lightest[0]
         heapq.heapreplace(lightest, (load + size, earlier, rank))

@@ -9,7 +9,7 @@ from torch import nn
 from raytrainer._core.state import MODULE_VERSIONS, Alias, Rows, State
 from raytrainer._engine.introspection import is_dense
 from raytrainer._engine.names import by_plain_name
-from raytrainer._engine.strategies.owners import Ownable, assign_owners
+from raytrainer._engine.strategies.owners import Ownable, assign_owners, owner_count
 
 
 def share_of_weights(task: nn.Module, rank: int, savers: range, left_out: Collection[str]) -> State:
@@ -24,7 +24,7 @@ def share_of_weights(task: nn.Module, rank: int, savers: range, left_out: Collec
         for name, value in values.items()
     ]
     state: State = {}
-    for shard in assign_owners(ownables, len(savers)):
+    for shard in assign_owners(ownables, min(len(savers), owner_count(ownables, len(savers)))):
         if savers[shard.owner] != rank:
             continue
         key, value = ("model", shard.name), values[shard.name]
