@@ -11,6 +11,7 @@ from raytrainer._comm.group import Group, Work
 from raytrainer._comm.rounds import Round
 
 _MAX_BYTES_IN_FLIGHT = 64 << 20
+_FIRST_TAG = 1 << 23  # Weights travel during the passes too, with lower tags.
 
 
 class Reducer(Protocol):
@@ -27,7 +28,9 @@ def start_reducer(group: Group, messages: Sequence[Message], senders: Sequence[i
     """The ranks that are not among `senders` contribute only zeros."""
     if not goes_direct(group, messages, group.shared_gradients):
         return _CollectiveReducer(group)
-    return (_SharedMemoryReducer if group.shared_gradients else _PointToPointReducer)(group, senders)
+    if group.shared_gradients:
+        return _SharedMemoryReducer(group, senders)
+    return _PointToPointReducer(group, senders, [bucket for each in messages for bucket in each.buckets])
 
 
 class _CollectiveReducer:
@@ -97,21 +100,25 @@ class _PointToPointReducer:
     the fewest finds all of those added by its peers.
     """
 
-    def __init__(self, group: Group, senders: Sequence[int]) -> None:
+    def __init__(self, group: Group, senders: Sequence[int], buckets: Sequence[Bucket]) -> None:
         self._group, self._senders = group, senders
-        self._added = self._bytes_in_flight = 0
+        self._tags = {bucket: tag for tag, bucket in enumerate(buckets, _FIRST_TAG)}
+        self._bytes_in_flight = 0
         self._in_flight: deque[_Transfer] = deque()
         self._sums: dict[Bucket, torch.Tensor] = {}
+        # gloo holds a message back until its receiver asks for it. An owner with room for all asks before its
+        # own passes, so that quicker peers needn't wait for those.
+        own = [bucket for bucket in buckets if bucket.owner == group.rank]
+        has_room = sum(bucket.nbytes for bucket in own) * len(senders) <= _MAX_BYTES_IN_FLIGHT // 2
+        self._asked_for = {bucket: self._receive(bucket) for bucket in own if has_room}
 
     def add(self, bucket: Bucket, flat: torch.Tensor) -> None:
-        group, transfer = self._group, _Transfer(bucket, flat, [], [])
-        self._added += 1
+        group = self._group
         if bucket.owner == group.rank:
-            for peer in (rank for rank in self._senders if rank != group.rank):
-                transfer.inboxes.append(bucket.empty())
-                transfer.works.append(group.receive(transfer.inboxes[-1], peer, tag=self._added))
-        elif group.rank in self._senders:
-            transfer.works.append(group.send(flat, bucket.owner, tag=self._added))
+            transfer = _Transfer(bucket, flat, *self._asked_for.pop(bucket, None) or self._receive(bucket))
+        else:
+            sent = [group.send(flat, bucket.owner, self._tags[bucket])] if group.rank in self._senders else []
+            transfer = _Transfer(bucket, flat, [], sent)
         self._in_flight.append(transfer)
         self._bytes_in_flight += transfer.nbytes
         while self._bytes_in_flight > _MAX_BYTES_IN_FLIGHT and len(self._in_flight) > 1:
@@ -120,6 +127,11 @@ class _PointToPointReducer:
     def finish(self) -> dict[Bucket, torch.Tensor]:
         self._complete(len(self._in_flight))
         return self._sums
+
+    def _receive(self, bucket: Bucket) -> tuple[list[torch.Tensor], list[Work]]:
+        inboxes = {peer: bucket.empty() for peer in self._senders if peer != self._group.rank}
+        works = [self._group.receive(inbox, peer, self._tags[bucket]) for peer, inbox in inboxes.items()]
+        return list(inboxes.values()), works
 
     def _complete(self, count: int) -> None:
         transfers = [self._in_flight.popleft() for _ in range(count)]
