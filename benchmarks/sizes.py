@@ -1,40 +1,100 @@
-"""The sizes that the estimate for large clusters starts from. It times nothing."""
+"""Extrapolate from the last run of `scaling` to large clusters. Every figure here is computed, and none is timed."""
 
 import json
-import pickle
+from typing import Any
 
+import numpy as np
 import torch
 from contenders import workload
-from report import Report
+from report import FOLDER, Report
+from scaling import BUSIEST, DEVICE_SECONDS, DRIVER, STEPS
 
+import raytrainer as rt
 from raytrainer._comm.group import Group
-from raytrainer._engine.losses import Mean
+from raytrainer._comm.tree import neighbors_of
 from raytrainer._engine.optim.named import read_optimizers
-from raytrainer._engine.step import StepReport
 from raytrainer._engine.strategies.replicated.exchange import Exchange
 from raytrainer._engine.strategies.replicated.owned_optimizers import OwnedOptimizers
 
+# A snapshot calls each worker to take it and to train on. A recovery calls it to leave, to join, to list its
+# snapshot's parts, to load them and to train on.
+_CALLS_PER_SNAPSHOT, _CALLS_PER_RECOVERY = 2, 5
+_SNAPSHOTS_SHARE_OF_TIME = 0.01
 
-def sizes(workers: int) -> dict[str, object]:
-    """What rank 0 of that many sharded workers would plan for the 18M MLP."""
-    model = workload.WORKS["18M MLP"].model()
-    optimizers = read_optimizers(torch.optim.AdamW(model.parameters()))
-    group = Group(0, workers)
-    owned = OwnedOptimizers(model, optimizers, group, sharded=True, may_slice=True)
-    buckets = Exchange(group, owned.trainable(list(optimizers.values())), owned.shards, sparse=()).buckets
-    own = [bucket for bucket in buckets if bucket.owner == 0]
-    number = 1 / 3
-    note = {"norms": [number] * len(owned.tensors), "buffers": [], "scalars": [(0, {"loss": number})]}
-    report = StepReport(64, [("loss", Mean(number, 64))], {"grad_norm": number, "lr": number})
-    report.seconds = dict.fromkeys(("data", "forward", "backward", "exchange", "update"), number)
+
+def hops(workers: int) -> int:
+    """Up one half of the tree, across to the other root, and down the other half."""
+
+    def height(rank: int) -> int:
+        return max((1 + height(child) for child in neighbors_of(rank, workers).children), default=0)
+
+    return height(0) + 1 + height(neighbors_of(0, workers).parent)
+
+
+def extrapolate(measured: dict[str, Any], workers: int, hop_ms: float) -> dict[str, Any]:
+    """For hosts that don't share cores. CPU times follow a straight line through the measured ones."""
+
+    def line(column: str) -> np.poly1d:
+        return np.poly1d(np.polyfit(list(map(int, measured)), [row[column] for row in measured.values()], 1))
+
+    def step_ms(count: int) -> float:
+        return 1000 * DEVICE_SECONDS + line(BUSIEST)(count) + hops(count) * hop_ms
+
+    call_ms = line(DRIVER).coefficients[0]  # Each further worker gets one more heartbeat a second.
     return {
-        "Buckets": len(buckets),
-        "Mean bucket KiB": sum(4 * bucket.numel for bucket in buckets) / len(buckets) / 1024,
-        "Messages that a worker sends": len(buckets) - len(own) + len(own) * (workers - 1),
-        "Its note's bytes": len(json.dumps(note | {"unused": [], "halt": False})),
-        "A step's report's bytes": len(pickle.dumps(report)),
+        "Hops of the agreement": hops(workers),
+        BUSIEST: line(BUSIEST)(workers),
+        "Step rate over that of 4": f"{step_ms(4) / step_ms(workers):.0%}",
+        DRIVER: line(DRIVER)(workers),
+        "Its calls for a recovery, seconds": _CALLS_PER_RECOVERY * workers * call_ms / 1000,
+        "Seconds between snapshots": _CALLS_PER_SNAPSHOT
+        * workers
+        * call_ms
+        / 1000
+        / _SNAPSHOTS_SHARE_OF_TIME,
     }
 
 
+def traffic(work: str, workers: int, gigabits: float) -> dict[str, Any]:
+    """What the busiest of that many sharded workers would send in a step, from the owners that it would plan."""
+    with torch.device("meta"):
+        model = workload.WORKS[work].model()
+    optimizers, group = read_optimizers(torch.optim.AdamW(model.parameters())), Group(0, workers)
+    owned = OwnedOptimizers(model, optimizers, group, sharded=True, may_slice=True)
+    exchange = Exchange(group, owned.trainable(list(optimizers.values())), owned.shards, sparse=())
+    owners, sizes = np.transpose([(bucket.owner, bucket.nbytes) for bucket in exchange.buckets])
+    # It sends the others' gradients once, and its own weights to every peer.
+    sent = sizes.sum() + (workers - 2) * np.bincount(owners, sizes).max()
+    return {
+        "Stripes": len({shard.stripe for shard in owned.shards}),
+        "Messages on gloo": int(len(owners) + (workers - 2) * np.bincount(owners).max()),
+        "MB": sent / 1e6,
+        f"ms at {gigabits:g} Gbit/s": 8 * sent / gigabits / 1e6,
+    }
+
+
+def main(
+    sizes: tuple[int, ...] = (32, 256, 1024),
+    work: str = "100M decoder",
+    hop_ms: float = 0.1,
+    gigabits: float = 25,
+) -> None:
+    """Computes what large clusters would spend on a step and on a recovery.
+
+    Args:
+        work: The model whose messages are counted.
+        hop_ms: The network's assumed latency.
+        gigabits: Its assumed speed, per second.
+    """
+    file = FOLDER / "scaling.json"
+    if not file.exists() or len(measured := json.loads(file.read_text())[STEPS]) < 2:
+        raise SystemExit(
+            "This extrapolates from measurements. Run `make bench-scaling` first, with two sizes or more."
+        )
+    report = Report("sizes")
+    report.table("Workers, computed", {str(count): extrapolate(measured, count, hop_ms) for count in sizes})
+    report.table(f"{work}, computed", {str(count): traffic(work, count, gigabits) for count in sizes})
+
+
 if __name__ == "__main__":
-    Report("sizes").table("Workers", {str(workers): sizes(workers) for workers in (8, 64, 256, 1024)})
+    rt.launch(main)

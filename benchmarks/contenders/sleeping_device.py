@@ -8,48 +8,43 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import workload
+from torch import nn
 
 import raytrainer as rt
 
 
 class OnSleepingDevice(rt.Task):
-    """The passes of a step take `seconds`, from the end of the first layer's forward to the start of its backward.
+    """A step's passes take `seconds`, from the end of the first layer's forward to the start of its backward.
 
-    So the first layer's weights must have arrived before the time runs, and its gradient leaves only afterwards.
+    So the first layer's weights must have arrived before that time runs, and its gradient leaves only afterwards.
     """
 
-    def __init__(self, work: str, folder: str, seconds: float) -> None:
+    def __init__(self, inputs: int, width: int, folder: str, seconds: float) -> None:
         super().__init__()
-        self.net, self.folder, self.seconds = workload.WORKS[work].model(), folder, seconds
+        self.first, self.last = nn.Linear(inputs, width), nn.Linear(width, workload.CLASSES)
+        self.folder, self.seconds = folder, seconds
 
     def configure_optimizers(self, total_steps: int) -> Any:
+        self.joined = time.time()  # It is called once in each group.
         return torch.optim.AdamW(self.parameters(), workload.LEARNING_RATE)
 
-    def run_step(self, step: Any) -> None:
-        began, ends = time.time(), list[float]()
-        first, *rest = self.net
-
-        def model(inputs: torch.Tensor) -> torch.Tensor:
-            hidden = first(inputs)
-            ends.append(time.monotonic() + self.seconds)
-            hidden.register_hook(lambda _: time.sleep(max(0, ends[0] - time.monotonic())))
-            for layer in rest:
-                hidden = layer(hidden)
-            return hidden
-
-        update = step.minimize(partial(workload.loss_of, model))
-        workload.note_step(self.folder, step.index + 1, update.loss, began)
+    def compute_loss(self, batch: Any) -> torch.Tensor:
+        hidden = self.first(batch["x"])
+        end = workload.note_start(self.folder, int(batch["step"][0]), self.joined) + self.seconds
+        hidden.register_hook(lambda _: time.sleep(max(0, end - time.time())))
+        return F.cross_entropy(self.last(hidden.relu()), batch["y"])
 
 
-def main(work: str, file: str, folder: str, workers: int, rows: int, seconds: float, **cluster: Any) -> None:
+def main(work: str, file: str, folder: str, workers: int, rows: int, **task: Any) -> None:
     """Each worker has one micro-batch of `rows`. The run goes on with one worker fewer."""
     torch.set_num_threads(1)
     rt.fit(
-        partial(OnSleepingDevice, work, folder, seconds),
+        partial(OnSleepingDevice, folder=folder, **task),
         file,
-        plan=rt.Plan(batch_size=rows * workers, micro_batch_size=rows, epochs=1000, shuffle=False),
-        cluster=rt.Cluster(workers=(workers - 1, workers), device="cpu", **cluster),
+        plan=rt.Plan(batch_size=rows * workers, micro_batch_size=rows, epochs=1, shuffle=False),
+        cluster=rt.Cluster(workers=(workers - 1, workers), device="cpu"),
         run=rt.Run(storage=folder, tracking_uri=f"sqlite:///{Path(folder).parent}/mlflow.db"),
     )
 

@@ -194,5 +194,12 @@ def note_step(folder: str, step: int, loss: float, began: float = 0) -> None:
 
 
 @cache
+def note_start(folder: str, step: int, joined: float) -> float:
+    """Note a step as it starts, once however many micro-batches it has. Returns the time of that."""
+    note_step(folder, step, 0, joined)
+    return time.time()
+
+
+@cache
 def _log_in(folder: str) -> TextIO:
     return open(f"{folder}/steps", "a", buffering=1)
