@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -47,6 +46,8 @@ def address_for_peers(node_address: str) -> str:
     """The address at which gloo listens too: that of its interface, if the user has chosen one."""
     if not (interface := _chosen_interface()):
         return node_address
+    import psutil  # A served model imports this module too, and may lack psutil.
+
     found = psutil.net_if_addrs().get(interface, [])
     for family in (socket.AF_INET, socket.AF_INET6):
         for each in found:

@@ -1,8 +1,8 @@
 """Snapshots: copies of the state in the workers' memory. Each part is held by its worker and by one backup."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from raytrainer._core.compute_timer import ComputeTotals
 
@@ -32,23 +32,18 @@ class HeldSnapshot:
 
 def choose_backups(ranks: Sequence[RankInfo]) -> list[int | None]:
     """For each rank, the rank that holds the second copy: one that stays, and on another node if possible."""
-    staying = [rank for rank, info in enumerate(ranks) if not info.leaving]
-    held: Counter[int | None] = Counter()
+    held = [0] * len(ranks)
     backups: list[int | None] = []
     for rank, info in enumerate(ranks):
-        costs = [
-            (
-                held[other] >= _MAX_COPIES_HELD,
-                ranks[other].node == info.node,
-                held[other],
-                (other - rank) % len(ranks),
-                other,
-            )
-            for other in staying
-            if other != rank
-        ]
-        backups.append(min(costs)[-1] if costs else None)
-        held[backups[-1]] += 1
+        costs: dict[int, tuple[bool, bool, int]] = {}
+        for other in chain(range(rank + 1, len(ranks)), range(rank)):
+            if not ranks[other].leaving:
+                costs[other] = (held[other] >= _MAX_COPIES_HELD, ranks[other].node == info.node, held[other])
+                if not any(costs[other]):  # None is better, and a large group has many more.
+                    break
+        backups.append(backup := min(costs, key=costs.__getitem__, default=None))
+        if backup is not None:
+            held[backup] += 1
     return backups
 
 
