@@ -24,7 +24,8 @@ from support.processes import wait_until
 
 DEVICE_SECONDS = 0.3
 STEPS, KILLS = "Steps", "A worker is killed"
-BUSIEST, DRIVER = "The busiest worker's CPU, ms a step", "The driver's CPU, ms a second"
+USUAL, BUSIEST = "A worker's CPU, ms a step", "The busiest worker's"
+DRIVER = "The driver's CPU, ms a second"
 
 _INPUTS, _ROWS_PER_WORKER, _MAX_STEPS = 32, 8, 2000
 _WARM_UP_STEPS = 16  # A run's first three snapshots come a second apart.
@@ -70,7 +71,7 @@ def time_steps(job: Job, workers: list[psutil.Process], seconds: float) -> dict[
     return {
         "ms a step": spread(gaps),
         "Over all": gaps.mean(),
-        "A worker's CPU, ms a step": np.median(loads) * gaps.mean(),
+        USUAL: np.median(loads) * gaps.mean(),
         BUSIEST: max(loads) * gaps.mean(),
         DRIVER: 1000 * driver_load,
     }

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from contenders import workload
 from report import FOLDER, Report
-from scaling import BUSIEST, DEVICE_SECONDS, DRIVER, STEPS
+from scaling import BUSIEST, DEVICE_SECONDS, DRIVER, STEPS, USUAL
 
 import raytrainer as rt
 from raytrainer._comm.group import Group
@@ -32,25 +32,25 @@ def hops(workers: int) -> int:
 
 
 def extrapolate(measured: dict[str, Any], workers: int, hop_ms: float) -> dict[str, Any]:
-    """For hosts that don't share cores. CPU times follow a straight line through the measured ones."""
+    """For hosts that don't share cores, and an owner that exchanges gloo messages with every peer."""
+    counts = sorted(map(int, measured))
+    largest = measured[str(counts[-1])]
+    peer_ms = (largest[BUSIEST] - largest[USUAL]) / (counts[-1] - 1)
+    # Each further worker gets one more heartbeat a second, so the slope is also the time of a call.
+    call_ms, idle_ms = np.polyfit(counts, [measured[str(count)][DRIVER] for count in counts], 1)
 
-    def line(column: str) -> np.poly1d:
-        return np.poly1d(np.polyfit(list(map(int, measured)), [row[column] for row in measured.values()], 1))
+    def host_ms(count: int) -> float:
+        return largest[USUAL] + (count - 1) * peer_ms + hops(count) * hop_ms
 
-    def step_ms(count: int) -> float:
-        return 1000 * DEVICE_SECONDS + line(BUSIEST)(count) + hops(count) * hop_ms
-
-    call_ms = line(DRIVER).coefficients[0]  # Each further worker gets one more heartbeat a second.
+    device_ms, call_all_seconds = 1000 * DEVICE_SECONDS, workers * call_ms / 1000
     return {
         "Hops of the agreement": hops(workers),
-        BUSIEST: line(BUSIEST)(workers),
-        "Step rate over that of 4": f"{step_ms(4) / step_ms(workers):.0%}",
-        DRIVER: line(DRIVER)(workers),
-        "Its calls for a recovery, seconds": _CALLS_PER_RECOVERY * workers * call_ms / 1000,
-        "Seconds between snapshots": _CALLS_PER_SNAPSHOT
-        * workers
-        * call_ms
-        / 1000
+        "ms a step": device_ms + host_ms(workers),
+        "Step rate over that of 4": f"{(device_ms + host_ms(4)) / (device_ms + host_ms(workers)):.0%}",
+        f"{DRIVER}, at most": idle_ms + workers * call_ms,
+        "Its calls for a recovery, seconds": _CALLS_PER_RECOVERY * call_all_seconds,
+        "Seconds between snapshots, at least": _CALLS_PER_SNAPSHOT
+        * call_all_seconds
         / _SNAPSHOTS_SHARE_OF_TIME,
     }
 
