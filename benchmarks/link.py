@@ -93,7 +93,7 @@ def main(
             shape_link(step_bytes / seconds)
             for heat in heats:
                 contenders = {
-                    name: each | {"work": work, "head_start": 3} for name, each in HEATS[heat].items()
+                    name: each | {"work": work, "head_start": 12} for name, each in HEATS[heat].items()
                 }
                 timings = take_turns(scratch, contenders, repeats)
                 title = (

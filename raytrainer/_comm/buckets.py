@@ -9,6 +9,7 @@ import torch
 
 from raytrainer._comm.group import Group
 from raytrainer._comm.shared_memory import SharedMemoryBuffer
+from raytrainer._core.foreach import flatten, unflatten
 
 # On a CPU a copy costs more than a message, and on a GPU far less than a collective.
 _ALONE_FROM_BYTES = {"cpu": 1 << 19, "gpu": 1 << 24}
@@ -32,7 +33,8 @@ class Bucket:
     stripe: int = 0
     members: list[int] = field(default_factory=list)
     """Positions in the list of tensors that the buckets were made for."""
-    shapes: list[torch.Size] = field(default_factory=list)
+    layouts: list[torch.Tensor] = field(default_factory=list)
+    """The members' shapes, as tensors on the meta device."""
     numel: int = 0
 
     @property
@@ -50,23 +52,18 @@ class Bucket:
         """A tensor in which to receive new values for `tensors`. A lone contiguous tensor takes them in place."""
         return tensors[0].view(-1) if len(tensors) == 1 and tensors[0].is_contiguous() else self.empty()
 
-    def flattened(self, tensors: Tensors) -> list[torch.Tensor]:
+    def filled(self, tensors: Tensors) -> list[torch.Tensor]:
         return [
-            torch.zeros(shape.numel(), dtype=self.dtype, device=self.device) if t is None else t.flatten()
-            for t, shape in zip(tensors, self.shapes, strict=True)
+            torch.zeros_like(layout, device=self.device) if tensor is None else tensor
+            for tensor, layout in zip(tensors, self.layouts, strict=True)
         ]
 
     def pack(self, tensors: Tensors) -> torch.Tensor:
         """One flat tensor. A lone contiguous tensor is not copied."""
-        parts = self.flattened(tensors)
-        return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
+        return flatten(self.filled(tensors))
 
     def unpack(self, flat: torch.Tensor) -> list[torch.Tensor]:
-        parts = flat.split_with_sizes([shape.numel() for shape in self.shapes])
-        return [
-            part if len(shape) == 1 else part.view(shape)
-            for part, shape in zip(parts, self.shapes, strict=True)
-        ]
+        return unflatten(flat, self.layouts)
 
 
 class Stripe:
@@ -95,9 +92,9 @@ class Stripe:
         padding = torch.zeros(self.width - min(self._sizes), dtype=self.dtype, device=self.device)
         for rank in range(len(self._sizes)) if ranks is None else ranks:
             for bucket in self.owned_by[rank]:
-                pieces += bucket.flattened([next(remaining) for _ in bucket.members])
+                pieces += bucket.filled([next(remaining) for _ in bucket.members])
             pieces.append(padding[: self.width - self._sizes[rank]])
-        return torch.cat(pieces)
+        return flatten(pieces)
 
     def split(self, part: torch.Tensor, rank: int) -> dict[Bucket, torch.Tensor]:
         """The flat tensor of each bucket in one rank's part."""
@@ -128,7 +125,7 @@ def make_buckets(
             if not alone:
                 filling[kind] = bucket
         bucket.members.append(position)
-        bucket.shapes.append(tensor.shape)
+        bucket.layouts.append(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
         bucket.numel += tensor.numel()
     return sorted(buckets, key=lambda bucket: bucket.members[-1])
 

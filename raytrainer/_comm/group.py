@@ -86,13 +86,6 @@ class Group:
             make_backend = partial(backends.connect_nccl, self._store, self.rank, self.size, device)
             self._nccl.connect(make_backend, device, self.share, all_to_all=all_to_all)
 
-    def connect_for_sharding(self, device: torch.device) -> None:
-        """Run the collectives of sharded weights once, so that NCCL connects them while there is memory."""
-        if self.size > 1:
-            whole, part = torch.zeros(self.size, device=device), torch.zeros(1, device=device)
-            self.wait([self.reduce_scatter(part, whole)])
-            self.wait([self.all_gather(whole, part)])
-
     def share_memory(self, address: str) -> None:
         """Switch to shared memory, if all workers are on one machine."""
         machine = address if can_share_memory() else None

@@ -114,6 +114,8 @@ def _warm_up(backend: Any, device: torch.device, all_to_all: bool) -> None:
     values = torch.zeros(backend.size(), dtype=torch.float32, device=device)
     backend.reduce(values, 0).wait()
     backend.broadcast(values, 0).wait()
+    backend._reduce_scatter_base(part := values[:1].clone(), values).wait()
+    backend._allgather_base(values, part).wait()
     if all_to_all:
         ones = [1] * backend.size()
         backend.alltoall_base(torch.empty_like(values), values, ones, ones).wait()

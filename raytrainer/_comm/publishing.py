@@ -10,6 +10,7 @@ from raytrainer._comm.group import Group, Work
 from raytrainer._comm.rounds import Round
 from raytrainer._comm.shared_memory import SharedMemoryBuffer
 from raytrainer._core.device import is_gpu
+from raytrainer._core.foreach import copy_pairs
 
 
 class Delivery:
@@ -105,10 +106,9 @@ def _all_gather(
 
 
 def _unpack(inboxes: Mapping[Bucket, torch.Tensor], tensors: Sequence[torch.Tensor]) -> None:
-    targets, values = list[torch.Tensor](), list[torch.Tensor]()
-    for bucket, flat in inboxes.items():
-        if flat.data_ptr() != tensors[bucket.members[0]].data_ptr():
-            targets += [tensors[at] for at in bucket.members]
-            values += bucket.unpack(flat)
-    for target, value in zip(targets, values, strict=True):
-        target.copy_(value)
+    copy_pairs(
+        (tensors[at], value)
+        for bucket, flat in inboxes.items()
+        if flat.data_ptr() != tensors[bucket.members[0]].data_ptr()
+        for at, value in zip(bucket.members, bucket.unpack(flat), strict=True)
+    )

@@ -56,7 +56,7 @@ def agree(
     wants_halt: Callable[[], bool],
 ) -> Agreement:
     """Combine the workers' findings, with one wait for the device and one round of messages."""
-    norms = [_norm(gradient) for gradient in reduced.gradients.values()]
+    norms = list(map(_norm, reduced.packed))
     changes, overflows = buffers.changes(), buffers.overflows()
     terms = [value for micro_batch in scalars.values() for value in micro_batch.values()]
     with group.awaiting_peers():  # This is the only place where the host waits for NCCL's messages.

@@ -5,7 +5,7 @@ gives the same result on any number of workers. Non-persistent buffers count as 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +14,10 @@ from torch import nn
 from raytrainer._comm.group import Group
 from raytrainer._comm.publishing import broadcast
 from raytrainer._core.errors import TaskError
+from raytrainer._core.foreach import copy_pairs, is_plain
 from raytrainer._engine.introspection import (
     MODULE_ATTRIBUTES,
     AttributeWatch,
-    copy_all,
     is_dense,
     is_unwritten,
     persistent_buffers,
@@ -160,12 +160,12 @@ class Buffers:
                 raise _sparse_buffer_error(name)
             if tensor is None:
                 copies[name] = None
-            elif old is not None and _is_plain(tensor, old) and _is_laid_out_alike(tensor, old):
+            elif old is not None and is_plain(tensor, old) and _is_laid_out_alike(tensor, old):
                 copies[name] = old
                 pairs.append((old, tensor))
             else:
                 copies[name] = tensor.detach().clone()
-        _copy_pairs(pairs)
+        copy_pairs(pairs)
         return copies
 
     def _write(self, values: Mapping[str, torch.Tensor | None]) -> None:
@@ -179,7 +179,7 @@ class Buffers:
                 tensor = None if value is None else value.clone()
             if self._current(name) is not tensor:
                 setattr(*self._locations[name], tensor)
-        _copy_pairs(pairs)
+        copy_pairs(pairs)
 
     def _kept_floats(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """Each float buffer's old and new value, unless it is a large table or has just been resized."""
@@ -260,24 +260,6 @@ def _allocate(layout: Layout, device: torch.device) -> torch.Tensor:
 
 def _is_laid_out_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
     return one.shape == other.shape and one.dtype == other.dtype and one.device == other.device
-
-
-def _is_plain(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return type(one) is type(other) is torch.Tensor and not (one.is_quantized or one.requires_grad)
-
-
-def _copy_pairs(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    """Copy each pair's second tensor into its first."""
-    groups = defaultdict[Any, tuple[list[torch.Tensor], list[torch.Tensor]]](lambda: ([], []))
-    for target, source in pairs:
-        if _is_plain(target, source):
-            targets, sources = groups[target.dtype, target.device]
-            targets.append(target)
-            sources.append(source)
-        else:
-            target.detach().copy_(source)
-    for targets, sources in groups.values():
-        copy_all(targets, sources)
 
 
 def _differs(kept: torch.Tensor | None, before: torch.Tensor | None) -> torch.Tensor | float:

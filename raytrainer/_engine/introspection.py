@@ -21,16 +21,6 @@ _SCALARS = frozenset({bool, int, float, str, type(None)})
 # Their state is saved by other means, so a reference to one is never state itself.
 _SAVED_ELSEWHERE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _ITEMS_LOOKED_AT = 8
-# CUDA has no joined copy for some of the rarer types.
-_FOREACH_DTYPES = (
-    torch.float64,
-    torch.float32,
-    torch.float16,
-    torch.bfloat16,
-    torch.int64,
-    torch.int32,
-    torch.bool,
-)
 
 
 def persistent_buffers(task: nn.Module) -> dict[str, tuple[nn.Module, str]]:
@@ -74,15 +64,6 @@ def watch_for_writes(tensor: torch.Tensor) -> bool:
 def is_unwritten(tensor: torch.Tensor) -> bool:
     """Whether the mark from `watch_for_writes` is still there. Some kernels that only read clear it too."""
     return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
-
-
-def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """Copy plain tensors of one type and device, with a few kernel launches for all of them."""
-    if targets[0].dtype in _FOREACH_DTYPES:
-        torch._foreach_copy_(targets, sources)
-    else:
-        for target, source in zip(targets, sources, strict=True):
-            target.copy_(source)
 
 
 def hooks_on(tensor: torch.Tensor) -> list[Any]:

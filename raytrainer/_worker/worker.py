@@ -287,8 +287,6 @@ class Worker:
             self._group.share_memory(self._address)
             return
         self._group.connect_gpus(self._device, all_to_all=self._plan.bitwise)
-        if self._is_fully_sharded:
-            self._group.connect_for_sharding(self._device)
 
     def _own_columns(
         self, steps: StepRange, layouts: Callable[[], Iterator[tuple[list[range], tuple[range, ...]]]]

@@ -136,12 +136,14 @@ class Recomputed(Mlp):
     def __init__(self, reentrant):
         super().__init__()
         self.block, self.reentrant = nn.Linear(3, 3), reentrant
+        self.large = nn.Embedding(1 << 18, 1)  # A small model's gradients are sent only after backward.
+        self.head = nn.Linear(3, 3)
 
     def compute_loss(self, batch):
         hidden = self.net(batch["x"])
         for _ in range(2):
             hidden = checkpoint(self.block, hidden, use_reentrant=self.reentrant)
-        return F.cross_entropy(hidden, batch["y"])
+        return F.cross_entropy(self.head(hidden), batch["y"])
 
 
 def test_activation_checkpointing_matches_or_is_refused(fit):

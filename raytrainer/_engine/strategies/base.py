@@ -26,6 +26,8 @@ class Reduced:
     """The parameters that could have got a gradient, in the same order on all workers."""
     used: Collection[str]
     """Those that got one from this worker's micro-batches. An optimizer treats no gradient unlike a zero one."""
+    packed: Sequence[torch.Tensor]
+    """Each value in `gradients` once, in as few tensors as they came in."""
 
 
 class Reduction(Protocol):

@@ -135,7 +135,10 @@ class _ShardedReduction:
         self._passes.close()
         whole = self._whole.finish()
         return Reduced(
-            whole.gradients | self._sums, [*whole.trainable, *self._trained], self._used.union(whole.used)
+            whole.gradients | self._sums,
+            [*whole.trainable, *self._trained],
+            self._used.union(whole.used),
+            [*whole.packed, *self._sums.values()],
         )
 
     def _on_gradient(self, weight: ShardedWeight, arrived: set[str], parameter: torch.Tensor) -> None:

@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, zip_longest
 
@@ -43,15 +43,19 @@ class _BaseReduction(ABC):
 
     def finish(self) -> Reduced:
         self._wait_for_weights()
-        sums = self._finish_dense() | self._finish_sparse()
-        gradients = {shard: self._exchange.laid_out(shard, total) for shard, total in sums.items()}
-        return Reduced(gradients, list(self._exchange.parameters), self._used)
+        (dense, flats), sparse_sums = self._finish_dense(), self._finish_sparse()
+        gradients = {
+            shard: self._exchange.laid_out(shard, total) for shard, total in (dense | sparse_sums).items()
+        }
+        packed = [*flats, *sparse_sums.values()] if flats else list(gradients.values())
+        return Reduced(gradients, list(self._exchange.parameters), self._used, packed)
 
     @abstractmethod
     def _backward(self, loss: torch.Tensor | None, index: int) -> None: ...
 
     @abstractmethod
-    def _finish_dense(self) -> Gradients: ...
+    def _finish_dense(self) -> tuple[Gradients, list[torch.Tensor]]:
+        """Returns the sums, and the flat tensors that hold them, if there are any."""
 
     def _finish_sparse(self) -> Gradients:
         exchange = self._exchange
@@ -70,7 +74,10 @@ class _BaseReduction(ABC):
 
 
 class OverlappedReduction(_BaseReduction):
-    """Sends each message as soon as the last backward pass has filled it and all messages before it."""
+    """Sends each message as soon as the last backward pass has filled it and all messages before it.
+
+    The bfloat16 gradients of the `rounded` parameters are added up in float32, and rounded once to be sent.
+    """
 
     def __init__(
         self,
@@ -79,6 +86,7 @@ class OverlappedReduction(_BaseReduction):
         wait_for_weights: Callable[[], None],
         *,
         overlap: bool = True,
+        rounded: Collection[str] = (),
     ) -> None:
         super().__init__(exchange, shares, wait_for_weights)
         self._overlap = overlap and exchange.can_overlap
@@ -87,10 +95,15 @@ class OverlappedReduction(_BaseReduction):
         self._lock = threading.Lock()
         self._ready: set[str] = set()
         self._sent = 0
+        self._rounded = {name: exchange.dense[name] for name in rounded if name in exchange.dense}
+        self._earlier_sums: dict[str, torch.Tensor] = {}
 
     def _backward(self, loss: torch.Tensor | None, index: int) -> None:
         if loss is None:
             return
+        for name, gradient in _take_gradients(self._rounded).items():
+            earlier = self._earlier_sums.get(name)
+            self._earlier_sums[name] = gradient.float() if earlier is None else earlier.add_(gradient)
         overlap = self._overlap and index == self._shares[self._group.rank][-1]
         hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, name))
@@ -126,22 +139,26 @@ class OverlappedReduction(_BaseReduction):
                     exchange.dense[name].grad = None
 
     def _dense_gradients(self, names: Sequence[str]) -> dict[str, torch.Tensor]:
+        for name in self._earlier_sums.keys() & names:
+            parameter, earlier = self._rounded[name], self._earlier_sums.pop(name)
+            total = earlier if parameter.grad is None else earlier.add_(parameter.grad)
+            parameter.grad = total.to(parameter.dtype)
         found = {name: self._exchange.dense[name].grad for name in names}
         gradients = {name: _dense(gradient) for name, gradient in found.items() if gradient is not None}
         self._used.update(gradients)
         return gradients
 
-    def _finish_dense(self) -> Gradients:
+    def _finish_dense(self) -> tuple[Gradients, list[torch.Tensor]]:
         exchange = self._exchange
         if self._group.size == 1:
             gradients = self._dense_gradients(list(exchange.dense))
-            return {shard: gradients[shard.name] for shard in exchange.shards if shard.name in gradients}
+            return {shard: gradients[shard.name] for shard in exchange.shards if shard.name in gradients}, []
         self._ready.update(exchange.dense)
         self._send_ready()
         sums: Gradients = {}
-        for bucket, flat in self._reducer.finish().items():
+        for bucket, flat in (flats := self._reducer.finish()).items():
             sums |= exchange.unpack(bucket, flat)
-        return sums
+        return sums, list(flats.values())
 
 
 class TreeReduction(_BaseReduction):
@@ -169,7 +186,7 @@ class TreeReduction(_BaseReduction):
             subtree, sums = range(left_subtree.start, subtree.stop), left
         self._sums.append((subtree, sums))
 
-    def _finish_dense(self) -> Gradients:
+    def _finish_dense(self) -> tuple[Gradients, list[torch.Tensor]]:
         exchange = self._exchange
         sums: Gradients = {}
         for device in dict.fromkeys(bucket.device for bucket in exchange.buckets):
@@ -182,7 +199,7 @@ class TreeReduction(_BaseReduction):
                 # Adding 0.0 turns -0.0, which only survives where no zeros were sent, into 0.0. It also copies
                 # each gradient out of its bucket: a CUDA reduction's bits depend on how its input is aligned.
                 sums |= {shard: gradient + 0.0 for shard, gradient in exchange.unpack(bucket, root).items()}
-        return sums
+        return sums, []
 
     def _by_messages(self, buckets: Sequence[Bucket]) -> Iterator[tuple[Bucket, _SubtreeSums]]:
         exchange, group = self._exchange, self._group

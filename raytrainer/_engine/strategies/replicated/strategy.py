@@ -83,7 +83,13 @@ class ReplicatedStrategy:
         if self._bitwise:
             yield TreeReduction(exchange, shares, self.wait_for_weights)
         else:
-            yield OverlappedReduction(exchange, shares, self.wait_for_weights, overlap=self._overlaps)
+            yield OverlappedReduction(
+                exchange,
+                shares,
+                self.wait_for_weights,
+                overlap=self._overlaps,
+                rounded=self.masters.parameters,
+            )
 
     def update(self, optimizers: Sequence[NamedOptimizer], gradients: Gradients) -> None:
         self._owned.update(optimizers, gradients)
