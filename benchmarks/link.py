@@ -56,7 +56,7 @@ def shape_link(bytes_per_second: float) -> None:
 def arithmetic_seconds(scratch: Path, work: str) -> float:
     """A step's time on two workers that don't communicate."""
     alone = PEER | {"kind": "alone", "work": work, "head_start": 2}
-    return statistics.median(take_turns(scratch, {"": alone}, 2, turn_seconds=0.7)[""].milliseconds) / 1000
+    return statistics.median(take_turns(scratch, {"": alone}, 3, turn_seconds=1)[""].milliseconds) / 1000
 
 
 def rows_of(timings: dict[str, Timing], float32_bytes: int) -> dict[str, dict[str, object]]:

@@ -10,10 +10,16 @@ from report import Report, ratios, spread
 import raytrainer as rt
 
 SHARDED, LIMIT, RAY_TRAIN = "raytrainer, sharded", "No communication", "Ray Train"
+OVER_TCP = "raytrainer, sharded, over TCP"
 BEST_DDP = "DDP, tuned, with our allocator settings"
 FOUR, BITWISE = "raytrainer, 4 micro-batches", "raytrainer, 4 micro-batches, bitwise"
 # What each ratio is taken of, where that heat has it.
-YARDSTICKS = {"Sharded's speed over it": SHARDED, "Main's": "raytrainer, main", "Bitwise's": BITWISE}
+YARDSTICKS = {
+    "Sharded's speed over it": SHARDED,
+    "Main's": "raytrainer, main",
+    "Over TCP": OVER_TCP,
+    "Bitwise's": BITWISE,
+}
 OURS: Contender = {"script": "ours"}
 PEER: Contender = {"script": "plain_torch", "keep_memory": True}
 # All at once would not fit into memory.
@@ -23,7 +29,7 @@ HEATS: dict[str, dict[str, Contender]] = {
         "DDP, tuned": PEER | {"kind": "ddp", "keep_memory": False},
         "raytrainer, main": OURS | {"optimize": "main"},
         BEST_DDP: PEER | {"kind": "ddp"},
-        "raytrainer, sharded, over TCP": OURS | {"env": {"RAYTRAINER_SHARED_MEMORY": "0"}},
+        OVER_TCP: OURS | {"env": {"RAYTRAINER_SHARED_MEMORY": "0"}},
         LIMIT: PEER | {"kind": "alone"},
     },
     "beside the others": {
@@ -40,11 +46,16 @@ HEATS: dict[str, dict[str, Contender]] = {
     },
 }
 HEATS["beside the best-tuned DDP"] = {name: HEATS["beside DDP"][name] for name in (SHARDED, BEST_DDP)}
+HEATS["over TCP"] = {
+    OVER_TCP: HEATS["beside DDP"][OVER_TCP],
+    BEST_DDP: HEATS["beside DDP"][BEST_DDP],
+}
 # By their names on the command line.
-WORK_TITLES = {"mlp": "18M MLP", "transformer": "3M transformer"}
+WORK_TITLES = {"mlp": "18M MLP", "transformer": "3M transformer", "small": "500 small tensors"}
 HEAT_TITLES = {
     "best-ddp": "beside the best-tuned DDP",
     "ddp": "beside DDP",
+    "tcp": "over TCP",
     "others": "beside the others",
     "bitwise": "in bitwise mode",
 }
@@ -65,8 +76,8 @@ def row_of(name: str, timings: dict[str, Timing]) -> dict[str, object]:
 
 
 def main(
-    works: tuple[Literal["mlp", "transformer"], ...] = ("mlp", "transformer"),
-    heats: tuple[Literal["best-ddp", "ddp", "others", "bitwise"], ...] = ("best-ddp",),
+    works: tuple[Literal["mlp", "transformer", "small"], ...] = ("mlp", "transformer"),
+    heats: tuple[Literal["best-ddp", "ddp", "tcp", "others", "bitwise"], ...] = ("best-ddp",),
     repeats: int = 3,
 ) -> None:
     """Times a step beside other trainers', and prints a table for each work and heat.

@@ -7,6 +7,7 @@ private to torch, and are used nowhere else.
 import contextlib
 import os
 import socket
+import sys
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -83,9 +84,9 @@ def connect_gloo(store: dist.Store, rank: int, size: int, address: str) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     interface = _chosen_interface()
     options = gloo._Options()
-    options._devices = [
-        gloo.create_device(**{"interface": interface} if interface else {"hostname": address})
-    ]
+    with _new_threads_never_preempt():
+        device = gloo.create_device(**{"interface": interface} if interface else {"hostname": address})
+    options._devices = [device]
     options._timeout = CONNECT_TIMEOUT
     backend = gloo(dist.PrefixStore("gloo", store), rank, size, options)
     backend._set_default_timeout(NEVER)
@@ -115,6 +116,28 @@ def connect_nccl(store: dist.Store, rank: int, size: int, device: torch.device) 
 
 def _chosen_interface() -> str:
     return os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+
+
+@contextlib.contextmanager
+def _new_threads_never_preempt() -> Iterator[None]:
+    """Threads that start inside get their full share of a core, but waking up doesn't interrupt another thread.
+
+    gloo's network thread spins while a connection's lock is held. If it has taken the core from the lock's
+    holder, it spins through its whole time slice.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    try:
+        _set_policy(os.SCHED_BATCH)
+        yield
+    finally:
+        _set_policy(os.SCHED_OTHER)
+
+
+def _set_policy(policy: int) -> None:
+    with contextlib.suppress(OSError):  # A sandbox may refuse it, which only costs speed.
+        os.sched_setscheduler(0, policy, os.sched_param(0))
 
 
 @contextlib.contextmanager

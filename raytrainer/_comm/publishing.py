@@ -12,6 +12,9 @@ from raytrainer._comm.shared_memory import SharedMemoryBuffer
 from raytrainer._core.device import is_gpu
 from raytrainer._core.foreach import copy_pairs
 
+_Started = tuple[list[Work], dict[Bucket, torch.Tensor]]
+"""What to wait for, and the tensor in which each bucket from another worker arrives."""
+
 
 class Delivery:
     """One message under way. Until `wait` has returned, its tensors may be neither read nor written."""
@@ -45,14 +48,14 @@ def start_publishing(
     group: Group, messages: Sequence[Message], tensors: Sequence[torch.Tensor]
 ) -> list[Delivery]:
     """Begin to overwrite everyone's `tensors` with their owners'. The messages arrive in their order."""
-    is_direct, deliveries = goes_direct(group, messages, shared=None), []
-    for tag, message in enumerate(messages, start=1):
-        if isinstance(message, Stripe):
-            works, inboxes = _all_gather(group, message, tensors)
-        else:
-            works, inboxes = _send_to_all(group, message, tensors, tag if is_direct else None)
-        deliveries.append(Delivery(group, message, tensors, works, inboxes))
-    return deliveries
+    if not goes_direct(group, messages, shared=None):
+        started = {each: _start_collective(group, each, tensors) for each in messages}
+    else:
+        tags = {bucket: tag for tag, each in enumerate(messages, start=1) for bucket in each.buckets}
+        # gloo holds a message back until its receiver asks, and a request must not queue behind what is sent here.
+        receives_first = sorted(tags, key=lambda bucket: bucket.owner == group.rank)
+        started = {each: _start_direct(group, each, tensors, tags[each]) for each in receives_first}
+    return [Delivery(group, message, tensors, *started[message]) for message in messages]
 
 
 def publish_through_memory(
@@ -79,24 +82,26 @@ def broadcast(group: Group, tensors: Sequence[torch.Tensor], source: int) -> Non
     publish(group, [tensor.detach() for tensor in tensors], [source] * len(tensors))
 
 
-def _send_to_all(
-    group: Group, bucket: Bucket, tensors: Sequence[torch.Tensor], tag: int | None
-) -> tuple[list[Work], dict[Bucket, torch.Tensor]]:
-    """With a `tag`, the owner sends to each peer itself."""
-    members, is_owner = [tensors[at] for at in bucket.members], bucket.owner == group.rank
-    flat = bucket.pack(members) if is_owner else bucket.inbox(members)
-    if tag is None:
-        works = [group.broadcast(flat, bucket.owner)]
-    elif is_owner:
-        works = [group.send(flat, peer, tag) for peer in group.peers]
-    else:
-        works = [group.receive(flat, bucket.owner, tag)]
-    return works, {} if is_owner else {bucket: flat}
+def _start_direct(group: Group, bucket: Bucket, tensors: Sequence[torch.Tensor], tag: int) -> _Started:
+    members = [tensors[at] for at in bucket.members]
+    if bucket.owner == group.rank:
+        flat = bucket.pack(members)
+        return [group.send(flat, peer, tag) for peer in group.peers], {}
+    inbox = bucket.inbox(members)
+    return [group.receive(inbox, bucket.owner, tag)], {bucket: inbox}
 
 
-def _all_gather(
-    group: Group, stripe: Stripe, tensors: Sequence[torch.Tensor]
-) -> tuple[list[Work], dict[Bucket, torch.Tensor]]:
+def _start_collective(group: Group, message: Message, tensors: Sequence[torch.Tensor]) -> _Started:
+    if isinstance(message, Stripe):
+        return _start_all_gather(group, message, tensors)
+    members = [tensors[at] for at in message.members]
+    if message.owner == group.rank:
+        return [group.broadcast(message.pack(members), message.owner)], {}
+    inbox = message.inbox(members)
+    return [group.broadcast(inbox, message.owner)], {message: inbox}
+
+
+def _start_all_gather(group: Group, stripe: Stripe, tensors: Sequence[torch.Tensor]) -> _Started:
     owned = [tensors[at] for bucket in stripe.owned_by[group.rank] for at in bucket.members]
     whole = stripe.empty(parts=group.size)
     parts, inboxes = whole.chunk(group.size), dict[Bucket, torch.Tensor]()

@@ -122,10 +122,11 @@ class _PointToPointReducer:
         self._in_flight.append(transfer)
         self._bytes_in_flight += transfer.nbytes
         while self._bytes_in_flight > _MAX_BYTES_IN_FLIGHT and len(self._in_flight) > 1:
-            self._complete(1)
+            self._complete_oldest()
 
     def finish(self) -> dict[Bucket, torch.Tensor]:
-        self._complete(len(self._in_flight))
+        while self._in_flight:
+            self._complete_oldest()
         return self._sums
 
     def _receive(self, bucket: Bucket) -> tuple[list[torch.Tensor], list[Work]]:
@@ -133,14 +134,13 @@ class _PointToPointReducer:
         works = [self._group.receive(inbox, peer, self._tags[bucket]) for peer, inbox in inboxes.items()]
         return list(inboxes.values()), works
 
-    def _complete(self, count: int) -> None:
-        transfers = [self._in_flight.popleft() for _ in range(count)]
-        self._group.wait([work for transfer in transfers for work in transfer.works])
-        for transfer in transfers:
-            self._bytes_in_flight -= transfer.nbytes
-            if transfer.bucket.owner == self._group.rank:
-                # The sum goes into an inbox, since `flat` may be a slice that keeps a whole gradient in memory.
-                total = transfer.flat
-                for inbox in transfer.inboxes:
-                    total = inbox.add_(total)
-                self._sums[transfer.bucket] = total
+    def _complete_oldest(self) -> None:
+        transfer = self._in_flight.popleft()
+        self._group.wait(transfer.works)
+        self._bytes_in_flight -= transfer.nbytes
+        if transfer.bucket.owner == self._group.rank:
+            # The sum goes into an inbox, since `flat` may be a slice that keeps a whole gradient in memory.
+            total = transfer.flat
+            for inbox in transfer.inboxes:
+                total = inbox.add_(total)
+            self._sums[transfer.bucket] = total
