@@ -24,7 +24,7 @@ def agree_among(size, norms, values, weights):
     def find(group):
         own = split_evenly(COUNT, size)[group.rank]
         reduced = SimpleNamespace(
-            gradients={at: torch.tensor([norms[at]], dtype=torch.float64) for at in own},
+            packed=[torch.tensor([norms[at]], dtype=torch.float64) for at in own],
             trainable=NAMES,
             used={NAMES[at] for at in own if at % 2},
         )
