@@ -115,7 +115,10 @@ class _PointToPointReducer:
     def add(self, bucket: Bucket, flat: torch.Tensor) -> None:
         group = self._group
         if bucket.owner == group.rank:
-            transfer = _Transfer(bucket, flat, *self._asked_for.pop(bucket, None) or self._receive(bucket))
+            inboxes, works = (
+                self._asked_for.pop(bucket) if bucket in self._asked_for else self._receive(bucket)
+            )
+            transfer = _Transfer(bucket, flat, inboxes, works)
         else:
             sent = [group.send(flat, bucket.owner, self._tags[bucket])] if group.rank in self._senders else []
             transfer = _Transfer(bucket, flat, [], sent)

@@ -69,9 +69,8 @@ class SpeedEstimate:
         if not is_wrong.any():
             return False
         found = np.median(levels, axis=0)
-        found[np.abs(found) < margins.mean(axis=0)] = (
-            0  # A worker that has recovered is exactly as quick again.
-        )
+        # A worker that has recovered is exactly as quick again.
+        found[np.abs(found) < margins.mean(axis=0)] = 0
         self._levels[timed[is_wrong]] = found[is_wrong]
         self._median_seconds = float(np.exp(np.median(medians)))
         return True

@@ -19,10 +19,8 @@ from raytrainer._engine.introspection import (
     MODULE_ATTRIBUTES,
     AttributeWatch,
     is_dense,
-    is_unwritten,
     persistent_buffers,
     version_of,
-    watch_for_writes,
 )
 
 # Larger buffers are mostly constant tables and masks, so comparing them is cheaper than sending them.
@@ -37,23 +35,8 @@ class Layout(NamedTuple):
     on_cpu: bool
 
 
-class _Watch(NamedTuple):
-    view: torch.Tensor
-    version: int
-    """Compiled code reports its writes by this, however it got its pointers."""
-
-    def is_untouched(self, tensor: torch.Tensor | None) -> bool:
-        """Whether nothing has written to the buffer, or pointed it at other memory."""
-        if tensor is None or not is_dense(tensor) or not _is_laid_out_alike(tensor, self.view):
-            return False
-        return tensor.is_set_to(self.view) and version_of(tensor) == self.version and is_unwritten(tensor)
-
-
 class Buffers:
-    """A forward pass may write to a buffer, assign it anew, resize it, or fill one that is None.
-
-    A large buffer that a step has left unchanged is not copied again until torch reports a write to it.
-    """
+    """A forward pass may write to a buffer, assign it anew, resize it, or fill one that is None."""
 
     def __init__(self, task: nn.Module) -> None:
         self._locations = persistent_buffers(task)
@@ -64,10 +47,6 @@ class Buffers:
         self._spare: dict[str, torch.Tensor | None] = {}
         """The last step's `_kept`, whose memory is used again."""
         self._sparse_versions: dict[str, int] = {}
-        self._constants: set[str] = set()
-        """The large buffers that the last update's forward pass left unchanged."""
-        self._watched: dict[str, _Watch] = {}
-        """Those among them that are known to equal their copies in `_before`."""
 
     def begin_step(self) -> None:
         self._tensors = {name: self._current(name) for name in self._locations}
@@ -76,11 +55,8 @@ class Buffers:
             for name, tensor in self._tensors.items()
             if tensor is not None and not is_dense(tensor)
         }
-        self._before |= self._copy(reusing=self._before)
-        for name in self._sparse_versions:
-            self._before.pop(name, None)
+        self._before = self._copy(reusing=self._before)
         self._spare, self._kept = self._kept or self._spare, {}
-        self._watch_constants()  # This comes after the copies, since buffers may share their memory.
 
     def keep(self) -> None:
         """Keep the buffers' present values as the step's result. Call this after the first micro-batch."""
@@ -91,7 +67,7 @@ class Buffers:
             tensor = self._current(name)
             if tensor is None or tensor is not self._tensors[name] or version_of(tensor) != version:
                 raise _sparse_buffer_error(name)
-        self._write({name: self._before[name] for name in self._maybe_written()})
+        self._write(self._before)
 
     def changes(self) -> dict[str, torch.Tensor | float]:
         """For each kept buffer, a flag that may still be on the device."""
@@ -120,12 +96,6 @@ class Buffers:
                     setattr(*self._locations[name], _allocate(wanted, device) if wanted else None)
         if group.size > 1:
             broadcast(group, [each for name in changed if (each := self._current(name)) is not None], source)
-        self._constants = {
-            name
-            for name, before in self._before.items()
-            if name not in changed and before is not None and before.nbytes >= _ALWAYS_SENT_BELOW_BYTES
-        }
-        self._watched = {name: watch for name, watch in self._watched.items() if name in self._constants}
 
     def resized(self) -> list[str]:
         """The buffers that differ in shape or type from those of a task that was just built."""
@@ -134,27 +104,9 @@ class Buffers:
     def _current(self, name: str) -> torch.Tensor | None:
         return getattr(*self._locations[name])
 
-    def _watch_constants(self) -> None:
-        for name in self._constants - self._watched.keys():
-            if (tensor := self._tensors[name]) is not None and is_dense(tensor) and watch_for_writes(tensor):
-                self._watched[name] = _Watch(tensor.detach(), version_of(tensor))
-
-    def _maybe_written(self) -> list[str]:
-        """The dense buffers that may differ from their copies in `_before`."""
-        self._watched = {
-            name: watch
-            for name, watch in self._watched.items()
-            if (tensor := self._current(name)) is self._tensors[name] and watch.is_untouched(tensor)
-        }
-        return [
-            name
-            for name in self._locations
-            if name not in self._watched and name not in self._sparse_versions
-        ]
-
     def _copy(self, reusing: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Tensor | None]:
         copies, pairs = dict[str, torch.Tensor | None](), []
-        for name in self._maybe_written():
+        for name in (each for each in self._locations if each not in self._sparse_versions):
             tensor, old = self._current(name), reusing.get(name)
             if tensor is not None and not is_dense(tensor):
                 raise _sparse_buffer_error(name)

@@ -12,21 +12,32 @@ from raytrainer._engine.names import is_compiled
 
 class _CompilationWatch:
     def __init__(self) -> None:
-        self.before_compiling: set[Callable[[], None]] = set()
+        self._before_compiling: set[Callable[[], None]] = set()
         self._has_compiled_function = False
 
-    def has_compiled_only_modules(self) -> bool:
-        """Whether all compiled code runs within calls of compiled modules. The first call starts the watch."""
-        handler = torch._dynamo.callback_handler
-        if self._on_compile not in handler.start_callbacks:  # `torch.compiler.reset` also removes it.
+    @property
+    def has_compiled_function(self) -> bool:
+        """Whether any compiled code may run outside the call of a compiled module."""
+        return self._has_compiled_function or not self._is_watching
+
+    def watch(self, before_compiling: Callable[[], None]) -> None:
+        self._before_compiling.add(before_compiling)
+        if not self._is_watching:
             self._has_compiled_function = bool(torch._dynamo.convert_frame.input_codes.seen)
-            handler.register_start_callback(self._on_compile)
-        return not self._has_compiled_function
+            torch._dynamo.callback_handler.register_start_callback(self._on_compile)
+
+    def unwatch(self, before_compiling: Callable[[], None]) -> None:
+        self._before_compiling.discard(before_compiling)
+
+    @property
+    def _is_watching(self) -> bool:
+        """`torch.compiler.reset` ends the watch."""
+        return self._on_compile in torch._dynamo.callback_handler.start_callbacks
 
     def _on_compile(self, arguments: Any) -> None:
         if arguments.callback_trigger.name != "DYNAMO":
             return
-        for prepare in list(self.before_compiling):
+        for prepare in list(self._before_compiling):
             prepare()
         calls = (
             frame for frame, _ in traceback.walk_stack(None) if frame.f_code is nn.Module.__call__.__code__

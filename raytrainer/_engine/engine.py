@@ -78,6 +78,9 @@ class Engine(Replica):
     def forward_passes(self) -> AbstractContextManager[object]:
         return self.strategy.forward_passes()
 
+    def wait_for_weights(self) -> None:
+        self.strategy.wait_for_weights()
+
     def close(self) -> None:
         self.strategy.close()
 

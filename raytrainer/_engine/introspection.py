@@ -4,8 +4,8 @@ The private attributes of `nn.Module`, `Tensor` and `Optimizer` that this needs 
 """
 
 import inspect
-from collections import deque
-from collections.abc import Collection, Hashable, Set
+from collections import UserDict, deque
+from collections.abc import Callable, Collection, Hashable, Set
 from itertools import islice
 from typing import Any
 
@@ -40,30 +40,50 @@ def registered_member(module: nn.Module, name: str) -> list[Any]:
     return [registry[name] for registry in registries if name in registry]
 
 
+def parameters_in_plain_attributes(task: nn.Module) -> set[torch.Tensor]:
+    """The parameters that some module also keeps in a list, a tuple or a dict."""
+    found: set[torch.Tensor] = set()
+    for module in task.modules():
+        for value in map(vars(module).get, vars(module).keys() - MODULE_ATTRIBUTES):
+            if isinstance(value, list | tuple | dict):
+                found.update(each for each in _items_of(value) if isinstance(each, nn.Parameter))
+    return found
+
+
+def watch_parameter_reads(module: nn.Module, on_read: Callable[[torch.Tensor], None]) -> Callable[[], None]:
+    """Call `on_read` with each of the module's own parameters before it is handed out. Returns what undoes that."""
+    watched = vars(module)["_parameters"] = _WatchedParameters(module._parameters, on_read)
+
+    def undo() -> None:
+        if vars(module)["_parameters"] is watched:
+            vars(module)["_parameters"] = watched.data
+
+    return undo
+
+
+class _WatchedParameters(UserDict[str, Any]):
+    """A copy of it is a plain dict, so a copy of the module is not watched."""
+
+    def __init__(self, parameters: dict[str, Any], on_read: Callable[[torch.Tensor], None]) -> None:
+        self.data, self._on_read = parameters, on_read
+
+    def __getitem__(self, name: str) -> Any:
+        if (parameter := self.data[name]) is not None:
+            self._on_read(parameter)
+        return parameter
+
+    def copy(self) -> Any:
+        return dict(self)
+
+    __copy__ = copy
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (dict(self),)
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """A counter that rises with each in-place write, except for writes through `.data`."""
     return 0 if tensor.is_inference() else tensor._version
-
-
-def watch_for_writes(tensor: torch.Tensor) -> bool:
-    """Mark a tensor's memory as copy-on-write. Returns False if some writes would not clear that mark.
-
-    torch clears it when it hands any kernel a pointer to write through. Nothing else shares the memory, so
-    nothing is copied or moved then. NumPy writes without asking torch, and its memory is never resizable.
-    """
-    is_plain = type(tensor) is torch.Tensor and tensor.device.type in ("cpu", "cuda")
-    if not is_plain or tensor.is_quantized or not tensor.untyped_storage().resizable():
-        return False
-    try:
-        torch._lazy_clone(tensor.detach())
-    except RuntimeError:  # The memory is not from torch's own allocator.
-        return False
-    return True
-
-
-def is_unwritten(tensor: torch.Tensor) -> bool:
-    """Whether the mark from `watch_for_writes` is still there. Some kernels that only read clear it too."""
-    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
 def hooks_on(tensor: torch.Tensor) -> list[Any]:

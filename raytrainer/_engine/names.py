@@ -67,7 +67,7 @@ def around_calls(
 
 
 def before_next_call(module: nn.Module, before: Callable[[], None]) -> Callable[[], None]:
-    """Run a function once, ahead of a module's hooks and its compiled code. Returns what cancels that."""
+    """Run a function once, ahead of a compiled module's next call. Returns what cancels that."""
     compiled = getattr(module, "_compiled_call_impl", None)
 
     def cancel() -> None:

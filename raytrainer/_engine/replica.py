@@ -86,6 +86,9 @@ class Replica:
         """All workers enter this together before any of them validates or predicts."""
         return nullcontext()
 
+    def wait_for_weights(self) -> None:
+        """Wait for the weights that are still arriving after an update."""
+
     def close(self) -> None:
         """Free the task for another group."""
 

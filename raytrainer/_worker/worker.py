@@ -214,7 +214,7 @@ class Worker:
                 if after_step() or report.halt:
                     break
                 self._stopwatch.restart()
-            engine.strategy.wait_for_weights()
+            engine.wait_for_weights()
         return profile
 
     def halt(self, range_number: int) -> None:

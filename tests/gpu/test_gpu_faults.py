@@ -95,16 +95,16 @@ def test_survivors_come_free_of_a_dead_peer(fit, on_gpu, pool, plant, phase, rec
 
 def test_after_a_launch_that_failed_no_later_collective_pairs_with_the_wrong_one(on_gpu, plant):
     def fail_once():
-        reduce = Group.reduce
+        reduce_scatter = Group.reduce_scatter
 
         def refuse(_):
             raise ValueError("this launch failed")
 
-        def first_reduce(group, tensor, owner):
-            Group.reduce = reduce
-            return group._launch(refuse, tensor.device)
+        def first_reduce(group, part, whole):
+            Group.reduce_scatter = reduce_scatter
+            return group._launch(refuse, whole.device)
 
-        Group.reduce = first_reduce
+        Group.reduce_scatter = first_reduce
 
     plant(lambda: None, [0])
     plant(fail_once, [1])

@@ -16,6 +16,7 @@ from raytrainer._engine.strategies.replicated.reduction import OverlappedReducti
 from support.gpu import DEVICE, needs_simulation, simulation
 from support.plain import assert_matches_plain, assert_same_run, curve, interrupted, plain_loop
 from support.pool import Fault
+from support.stripes import ALL_LAYERS, Layers, ever_late, small_stripes
 from support.tasks import Mlp, Noisy, SplitMlp, adamw, sgd, table
 
 both_modes = pytest.mark.parametrize("optimize", ["main", "sharded"])
@@ -29,6 +30,19 @@ def test_tensors_that_travel_alone_and_packed_match_a_plain_loop(on_gpu, workers
     task = partial(Mlp, sgd, width=30_000)
     result = on_gpu(task, table(26), workers=workers, optimize=optimize, clip_grad_norm=0.1)
     assert_matches_plain(result, task, plain_loop(task, table(26), clip=0.1))
+
+
+@both_modes
+def test_weights_arrive_during_the_next_forward_pass_with_one_collective_for_each_stripe(fit, pool, optimize):
+    def messages(worker):
+        return [type(each).__name__ for each in worker.engine.strategy._exchange.messages]
+
+    with small_stripes(pool):
+        result = fit(Layers, table(84), device="cuda", workers=3, optimize=optimize)
+        assert ever_late(fit) == ALL_LAYERS
+    kind = "Stripe" if optimize == "sharded" else "Bucket"
+    assert fit.worker_group.inspect(messages) == [[kind] * len(ALL_LAYERS)] * 3
+    assert_matches_plain(result, Layers, plain_loop(Layers, table(84)))
 
 
 @both_modes

@@ -54,6 +54,9 @@ class Fault:
 
 
 class PoolWorkerGroup:
+    steps_per_call = 1
+    """With one, a fault can strike between any two steps."""
+
     def __init__(self, pool, context, make_task, faults):
         workers = context.cluster.workers
         self.min_size, self.max_size = workers if isinstance(workers, tuple) else (workers, workers)
@@ -111,19 +114,17 @@ class PoolWorkerGroup:
         return self._pool.ask(dict.fromkeys(self._group, look))
 
     def train(self, steps, on_progress):
-        """A step at a time, so that a fault can strike between any two."""
         left = steps.max_steps
         while steps.position < steps.view.stop and left != 0:
-            one = replace(steps, max_steps=1)
+            some = replace(steps, max_steps=min(self.steps_per_call, left or self.steps_per_call))
             answers = self.each(
-                lambda worker, one=one: (worker.train(one), worker.progress_report(), worker.heartbeat())
+                lambda worker, some=some: (worker.train(some), worker.progress_report(), worker.heartbeat())
             )
             self._compute |= {n: beat.compute for n, (*_, beat) in zip(self._group, answers, strict=True)}
             progress_report = answers[0][1]
-            steps = replace(
-                steps, step=steps.step + 1, position=steps.position + progress_report.reports[0].rows
-            )
-            left = left and left - 1
+            rows = [report.rows for report in progress_report.reports]
+            steps = replace(steps, step=steps.step + len(rows), position=steps.position + sum(rows))
+            left = left and left - len(rows)
             if on_progress(progress_report):
                 break
 

@@ -8,6 +8,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,8 @@ from raytrainer._comm import backends, buckets, reducers
 from raytrainer._comm.group import Group, Rendezvous
 from raytrainer._core.background import in_background
 from raytrainer._core.errors import PeerLostError
+from raytrainer._engine.strategies.owners import Ownable, assign_stripes
+from raytrainer._engine.strategies.replicated.exchange import Exchange
 from support.plain import assert_matches_plain, assert_same_run, plain_loop
 from support.processes import wait_until
 from support.tasks import Mlp, Noisy, sgd, table
@@ -186,3 +189,26 @@ def test_the_collectives_that_nccl_and_large_groups_use_match_over_gloo(fit, poo
         set_limits(*usual)
     assert direct == [False] * 4
     assert_same_run(result, expected, Noisy)
+
+
+def test_messages_grow_with_bytes_and_not_with_tensors():
+    def count(tensors, size):
+        parameters = {str(n): nn.Parameter(torch.empty(size // 16, 16)) for n in range(tensors)}
+        shards = assign_stripes([Ownable(name, each.shape, True) for name, each in parameters.items()], 2)
+        return len(Exchange(Group(0, 2), parameters, shards, sparse=()).messages)
+
+    assert count(500, 256) == count(50, 2560) == 2
+    assert count(500, 2560) == count(5000, 256) > 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_only_gloos_network_thread_is_scheduled_as_a_batch_job():
+    before, _groups = set(os.listdir("/proc/self/task")), pair()
+    new = set(os.listdir("/proc/self/task")) - before
+    names = {}
+    for thread in new:
+        with suppress(OSError):  # The threads that connected may be ending.
+            names[Path(f"/proc/self/task/{thread}/comm").read_text().strip()] = os.sched_getscheduler(
+                int(thread)
+            )
+    assert [name for name, policy in names.items() if policy == os.SCHED_BATCH] == ["gloo_tcp_loop"]

@@ -47,15 +47,6 @@ def with_table():
     return module, buffers
 
 
-def test_a_large_constant_buffer_is_neither_copied_nor_compared_nor_moved():
-    module, buffers = with_table()
-    assert kernels_of(lambda: take_step(buffers, *[lambda: module.table[:5] + 1] * 2)) == {}
-    address = module.table.data_ptr()
-    take_step(buffers, lambda: None)
-    take_step(buffers, lambda: module.table.add_(1))
-    assert module.table.data_ptr() == address
-
-
 def test_the_copies_of_many_small_buffers_are_joined():
     def kernels(layers):
         buffers = Buffers(nn.Sequential(*(nn.BatchNorm1d(4) for _ in range(layers))))
@@ -89,6 +80,12 @@ def test_a_late_write_to_a_large_buffer_is_kept_once(how):
     write()  # This is what run_step may do.
     assert take_step(buffers, write, write) == ["table"]
     assert module.table.eq(2).all()
+
+
+def test_a_large_buffer_may_grow_in_place():
+    module, buffers = with_table()
+    assert take_step(buffers, lambda: module.table.resize_(2 * SIZE).fill_(1)) == ["table"]
+    assert module.table.tolist() == [1] * 2 * SIZE
 
 
 def test_a_write_through_an_older_numpy_view_is_noticed():

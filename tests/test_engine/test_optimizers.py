@@ -15,7 +15,7 @@ import raytrainer as rt
 from raytrainer._comm.group import Group
 from raytrainer._driver.loop import Driver
 from raytrainer._engine.optim.named import read_optimizers
-from raytrainer._engine.strategies.owners import Ownable, assign_owners
+from raytrainer._engine.strategies.owners import Ownable, assign_owners, assign_stripes
 from raytrainer._engine.strategies.replicated.owned_optimizers import OwnedOptimizers
 from support.plain import assert_matches_plain, curve, interrupted, plain_loop
 from support.tasks import Mlp, adamw, sgd, table
@@ -258,12 +258,13 @@ def test_state_lies_on_rank_0_or_in_even_shares(fit, optimizer, copies):
     assert max(state_sizes(fit)) <= 1.15 * whole / 4
 
 
+@pytest.mark.parametrize("assign", [assign_owners, assign_stripes])
 @settings(derandomize=True, deadline=None, database=None)
 @given(
     st.lists(st.tuples(st.integers(64, 3000), st.integers(1, 50)), min_size=1, max_size=30), st.integers(1, 8)
 )
-def test_every_row_has_one_owner_and_no_owner_much_more_than_its_share(shapes, workers):
-    shards = assign_owners([Ownable(str(n), shape, True) for n, shape in enumerate(shapes)], workers)
+def test_every_row_has_one_owner_and_no_owner_much_more_than_its_share(assign, shapes, workers):
+    shards = assign([Ownable(str(n), shape, True) for n, shape in enumerate(shapes)], workers)
     loads, covered = [0] * workers, [[] for _ in shapes]
     for shard in shards:
         height, width = shapes[int(shard.name)]

@@ -7,6 +7,7 @@ with all links busy, as soon as the backward pass has left those layers.
 """
 
 import heapq
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -71,7 +72,7 @@ def assign_owners(tensors: Sequence[Ownable], owners: int) -> list[Shard]:
 def assign_stripes(tensors: Sequence[Ownable], owners: int) -> list[Shard]:
     """Spread tensors so that each stripe is divided evenly too, as far as its tensors can be cut."""
     shards: list[Shard] = []
-    overall, stripe_of = [0] * owners, dict[str, int]()
+    overall, stripe_of, numbers = [0] * owners, dict[str, int](), itertools.count()
     for pool in _pools(tensors):
         ranks = sorted(range(owners), key=overall.__getitem__)[: owner_count(pool, owners)]
         loads, piece_size = [0] * owners, _piece_size(pool, len(ranks))
@@ -79,7 +80,7 @@ def assign_stripes(tensors: Sequence[Ownable], owners: int) -> list[Shard]:
         shards += _largest_first(list(coarse.values()), piece_size, ranks, loads, overall)
         ranks.sort(key=lambda rank: (overall[rank], rank))
         for stripe in _stripes(pool, owners):
-            stripe_of |= dict.fromkeys([each.name for each in stripe], len(stripe_of))
+            stripe_of |= dict.fromkeys([each.name for each in stripe], next(numbers))
             shards += _level([each for each in stripe if each.name not in coarse], ranks, loads, overall)
     return _in_order([replace(shard, stripe=stripe_of[shard.name]) for shard in shards], tensors)
 
@@ -156,7 +157,8 @@ def _level(tensors: Sequence[Ownable], ranks: list[int], loads: list[int], overa
                 loads[ranks[at]] += len(rows) * row_size
                 overall[ranks[at]] += len(rows) * row_size
                 start = stop
-            at += stop < tensor.rows
+            if stop < tensor.rows:  # This rank has its share.
+                at += 1
         offset += tensor.size
     return shards
 

@@ -77,6 +77,7 @@ class Collator:
         """The new helper repeats this step. A `collate` with a hidden state, or with its own seeds, then differs."""
         untouched = copy.deepcopy(rows)  # `collate` may change its argument.
         collated, began = rows.collate(self._replica), perf_counter()
+        self._replica.wait_for_weights()  # A fork would never receive them.
         with self._stopping_on_failure():
             self._helper, self._taken = Helper(self._replica), 0
             repeated = self._helper.batches(self._helper.request(lambda: untouched), self._timeout)
@@ -84,6 +85,7 @@ class Collator:
             if digest_of_batches(repeated) != digest_of_batches(collated):
                 self._costs.never_again()
                 raise UnsuitableError("the same rows and seeds gave another batch")
+            log.info("collate is slow, so it now runs a step ahead in a helper process.")
         return collated
 
     def _take(self, rows: StepColumns, request: Request) -> Collated:

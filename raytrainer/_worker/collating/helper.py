@@ -93,7 +93,6 @@ class Helper:
                     )
                 return answer.result()
             self._replica.group.check_open()
-            self._replica.stopwatch.lap(
-                "data"
-            )  # This wait has an end, so the driver must not take it for a hang.
+            # This wait has an end, so the driver must not take it for a hang.
+            self._replica.stopwatch.lap("data")
         raise HelperLostError(f"gave no answer in {timeout:.0f} s")

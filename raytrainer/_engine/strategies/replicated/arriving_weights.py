@@ -1,12 +1,13 @@
 """Lets a forward pass begin while the updated weights are still arriving from their owners.
 
-A module waits for its weights when it is called. Until then each of them has another class, so that any other use
-waits too. A weight that code might read past both is waited for at once.
+Code waits for a weight when it gets it from its module, as in `self.weight` or `self.parameters()`. A reference
+from before waits too, since a late weight has another class. Its values are NaN meanwhile, so that native code
+that gets past both can't give a plausible result.
 """
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -14,118 +15,130 @@ from torch import nn
 
 from raytrainer._comm.publishing import Delivery
 from raytrainer._engine.compilations import compilations
-from raytrainer._engine.introspection import count_aliases, is_dense, storage_id
+from raytrainer._engine.introspection import (
+    count_aliases,
+    is_dense,
+    parameters_in_plain_attributes,
+    storage_id,
+    watch_parameter_reads,
+)
 from raytrainer._engine.names import before_next_call, is_compiled
-from raytrainer._engine.strategies.absent import absent_parameter_class
-
-# A module with more than this share of the model leaves the waiting to its children.
-_MAX_SHARE_AWAITED_TOGETHER = 1 / 8
+from raytrainer._engine.strategies.absent import absent_parameter_class, placeholder_like
 
 
 class ArrivingWeights:
     def __init__(self, task: nn.Module) -> None:
-        most = _MAX_SHARE_AWAITED_TOGETHER * _size_of(task)
-        self._awaited_by = dict(_waiting_modules(task, most))
-        self._deliveries: dict[torch.Tensor, list[Delivery]] = {}
+        modules = [each for each in task.modules() if not isinstance(each, torch.jit.ScriptModule)]
+        self._holders = [each for each in modules if list(each.parameters(recurse=False))]
+        self._parameters: set[torch.Tensor] = set(task.parameters())
+        self._compiled = list(filter(is_compiled, modules))
+        self._kept_elsewhere = parameters_in_plain_attributes(task)
         self._absent = absent_parameter_class(self._wait_for, self._arrived)
-        self._lock = threading.RLock()
+        self._late: dict[torch.Tensor, tuple[torch.Tensor, list[Delivery]]] = {}
+        """Each late weight's own memory, and the messages that fill it."""
+        self._placeholders: dict[tuple[torch.dtype, torch.device, torch.Size], torch.Tensor] = {}
+        self._used: dict[torch.Tensor, None] = {}
+        """The weights that forward passes have got from their modules, in the order of their first use."""
+        self._in_forward_pass = False
+        self._unwatch: dict[nn.Module, Callable[[], None]] = {}
         self._cancel_calls: list[Callable[[], None]] = []
-        self._called: dict[nn.Module, None] = {}
-        """The modules that were seen being called, in the order of their first calls."""
-        compilations.has_compiled_only_modules()
-        compilations.before_compiling.add(self.finish)  # The compiler must see the task as it was built.
+        self._lock = threading.RLock()
+        compilations.watch(before_compiling=self.finish)  # The compiler must see the task as it was built.
 
     def order_of_use(self, parameters: Mapping[str, nn.Parameter]) -> list[str]:
         """The names, in the order in which the next forward pass is expected to need their weights."""
-        used = dict.fromkeys(each for module in self._called for each in self._awaited_by[module])
-        place = {parameter: at for at, parameter in enumerate(used)}
+        place = {parameter: at for at, parameter in enumerate(self._used)}
         return sorted(parameters, key=lambda name: place.get(parameters[name], -1))
 
-    def can_be_late(self, slices: Iterable[torch.Tensor]) -> set[nn.Parameter]:
-        """The weights of which no read would go unnoticed. `slices` are the views that the optimizers hold.
-
-        Native code may read the weights of a module that is never called, and so may a compiled function.
-        """
-        if not compilations.has_compiled_only_modules():
+    def can_be_late(self, slices: Iterable[torch.Tensor]) -> set[torch.Tensor]:
+        """The weights that the task reaches only through their modules. `slices` are the optimizers' views."""
+        if compilations.has_compiled_function:
             return set()
         known_aliases = Counter(map(storage_id, slices))
         return {
             parameter
-            for module in self._called
-            for parameter in self._awaited_by[module]
+            for parameter in self._used.keys() - self._kept_elsewhere
             if type(parameter) is nn.Parameter
             and is_dense(parameter)
             and count_aliases(parameter) <= known_aliases[storage_id(parameter)]
         }
 
-    def expect(self, deliveries: Mapping[Delivery, Sequence[nn.Parameter]], late: set[nn.Parameter]) -> None:
+    def expect(self, deliveries: Mapping[Delivery, Sequence[nn.Parameter]], late: set[torch.Tensor]) -> None:
         """Return as soon as all but the `late` weights are here."""
         for delivery, parameters in deliveries.items():
             if not late.issuperset(parameters):
                 delivery.wait()
                 continue
             for parameter in parameters:
-                self._deliveries.setdefault(parameter, []).append(delivery)
-                parameter.__class__ = self._absent
+                if parameter not in self._late:
+                    self._make_absent(parameter)
+                self._late[parameter][1].append(delivery)
+        self._watch()
 
     def begin_forward_pass(self) -> None:
-        if compilations.has_compiled_only_modules():
-            self._cancel_calls += [
-                before_next_call(module, partial(self._enter, module)) for module in self._awaited_by
-            ]
+        self._in_forward_pass = True
+        self._watch()
 
     def finish(self) -> None:
         """Wait for all weights."""
-        self._stop_watching_calls()
-        self._wait_for(list(self._deliveries))
+        self._stop_watching()
+        self._wait_for(list(self._late))
 
     def close(self) -> None:
         """Leave the task as it was built. The weights that were still arriving hold anything."""
-        compilations.before_compiling.discard(self.finish)
-        self._stop_watching_calls()
-        for parameter in self._deliveries:
-            parameter.__class__ = nn.Parameter
+        compilations.unwatch(self.finish)
+        self._stop_watching()
+        for parameter in list(self._late):
+            self._make_present(parameter)
         # Only a garbage collection frees a class, and until then this one would keep the task alive.
-        self._deliveries, self._awaited_by, self._called = {}, {}, {}
+        for held in (self._holders, self._parameters, self._compiled, self._kept_elsewhere, self._used):
+            held.clear()
 
-    def _enter(self, module: nn.Module) -> None:
-        self._called.setdefault(module)
-        # In eval mode, torch's transformer layers leave their fused path if any weight has another class.
-        self._wait_for(self._awaited_by[module] if module.training else list(module.parameters()))
+    def _watch(self) -> None:
+        if not self._unwatch and not compilations.has_compiled_function:
+            self._unwatch = {each: watch_parameter_reads(each, self._on_read) for each in self._holders}
+            self._cancel_calls = [
+                before_next_call(each, partial(self._on_call, each)) for each in self._compiled
+            ]
+
+    def _stop_watching(self) -> None:
+        for undo in [*self._unwatch.values(), *self._cancel_calls]:
+            undo()
+        self._unwatch, self._cancel_calls, self._in_forward_pass = {}, [], False
+
+    def _on_read(self, parameter: torch.Tensor) -> None:
+        # `functional_call` puts other tensors in the parameters' places for a while.
+        if self._in_forward_pass and parameter in self._parameters:
+            self._used.setdefault(parameter)
+        if parameter in self._late:
+            self._wait_for([parameter])
+
+    def _on_call(self, compiled: nn.Module) -> None:
+        """Compiled code reads past Python, and would be compiled anew if it noticed the watch."""
+        for parameter in compiled.parameters():
+            self._on_read(parameter)
+        for module in self._unwatch.keys() & compiled.modules():
+            self._unwatch[module]()
 
     def _wait_for(self, tensors: Sequence[torch.Tensor]) -> bool:
         with self._lock:
-            arriving = [each for each in dict.fromkeys(tensors) if each in self._deliveries]
-            for delivery in dict.fromkeys(each for weight in arriving for each in self._deliveries[weight]):
-                delivery.wait()
-            for parameter in arriving:
-                parameter.__class__ = nn.Parameter
-                del self._deliveries[parameter]
-            return bool(arriving)
+            late = [each for each in dict.fromkeys(tensors) if each in self._late]
+            for parameter in late:
+                for delivery in self._late[parameter][1]:
+                    delivery.wait()
+                self._make_present(parameter)
+            return bool(late)
 
     def _arrived(self, parameter: torch.Tensor) -> torch.Tensor:
         self._wait_for([parameter])
         return parameter
 
-    def _stop_watching_calls(self) -> None:
-        while self._cancel_calls:
-            self._cancel_calls.pop()()
+    def _make_absent(self, parameter: nn.Parameter) -> None:
+        if (kind := (parameter.dtype, parameter.device, parameter.shape)) not in self._placeholders:
+            self._placeholders[kind] = placeholder_like(parameter, parameter.device)
+        self._late[parameter] = parameter.data, []
+        parameter.data, parameter.__class__ = self._placeholders[kind], self._absent
 
-
-def _size_of(module: nn.Module) -> int:
-    return sum(each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
-
-
-def _waiting_modules(module: nn.Module, most: float) -> Iterator[tuple[nn.Module, list[nn.Parameter]]]:
-    """Each with the weights that it waits for when it is called."""
-    if not (size := _size_of(module)):
-        return
-    is_never_called = isinstance(module, nn.ModuleList | nn.ModuleDict)
-    # torch's attention reads the weights of its output layer without calling it.
-    is_indivisible = is_compiled(module) or isinstance(module, nn.MultiheadAttention | torch.jit.ScriptModule)
-    if is_indivisible or (size <= most and not is_never_called):
-        yield module, list(module.parameters())
-        return
-    yield module, list(module.parameters(recurse=False))
-    for child in module.children():
-        yield from _waiting_modules(child, most)
+    def _make_present(self, parameter: torch.Tensor) -> None:
+        parameter.__class__ = nn.Parameter
+        parameter.data, _ = self._late.pop(parameter)
