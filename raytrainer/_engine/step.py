@@ -97,6 +97,9 @@ class _TrainingStep(Step):
         scale = engine.loss_scaler.loss_scale
         engine.leave_run_step()
 
+        engine.clear_gradients()
+        engine.side_effects.enter_forward_passes()
+        engine.buffers.begin_step()
         with strategy.reduce(chosen, self._rows.shares) as reduction:
             scalars, metric_arguments = self._run_micro_batches(loss_fn, reduction, prefix)
             reduced = reduction.finish()
@@ -150,9 +153,6 @@ class _TrainingStep(Step):
         engine = self._engine
         scalars: dict[int, dict[str, Scalar]] = {}
         waiting = {}
-        engine.clear_gradients()
-        engine.side_effects.enter_forward_passes()
-        engine.buffers.begin_step()
         for index, batch in zip(
             self._batches, prefetched(self._batches.values(), engine.device), strict=True
         ):
