@@ -7,6 +7,7 @@ import inspect
 from collections import UserDict, deque
 from collections.abc import Callable, Collection, Hashable, Set
 from itertools import islice
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -143,20 +144,23 @@ class AttributeWatch:
 
     def __init__(self, owner: Any, ignored: Set[str], depth: int = 2, saved: Set[int] = frozenset()) -> None:
         self._owner, self._ignored, self._depth, self._saved = owner, ignored, depth, saved
-        self._values = self._read()  # Holding them keeps their ids from being reused.
-        self._signatures = {name: self._signature(value, depth) for name, value in self._values.items()}
+        self._values = vars(owner).copy()  # Holding them keeps their ids from being reused.
+        self._signatures = self._signatures_of(self._values) if depth else None
 
     def changed(self) -> dict[str, Any]:
         """The attributes that were added, assigned or written to since, with their present values."""
-        return {
-            name: value
-            for name, value in self._read().items()
-            if name not in self._signatures or self._signatures[name] != self._signature(value, self._depth)
-        }
+        values = vars(self._owner)
+        if self._signatures is None:  # This runs for every module in every step, so the usual case is quick.
+            if values.keys() == self._values.keys() and all(map(is_, values.values(), self._values.values())):
+                return {}
+            self._signatures = self._signatures_of(self._values)
+        now = self._signatures_of(values)
+        return {name: values[name] for name in now if now[name] != self._signatures.get(name)}
 
-    def _read(self) -> dict[str, Any]:
-        attributes = vars(self._owner)
-        return {name: attributes[name] for name in sorted(attributes.keys() - self._ignored)}
+    def _signatures_of(self, values: dict[str, Any]) -> dict[str, Hashable]:
+        return {
+            name: self._signature(values[name], self._depth) for name in sorted(values.keys() - self._ignored)
+        }
 
     def _signature(self, value: Any, depth: int) -> Hashable:
         if is_scalar(value):
