@@ -39,9 +39,13 @@ class TensorFile:
 
     def copy(self, allocate: Allocate = fresh_memory) -> memoryview:
         content = allocate(self.size)
-        content[: len(self.header)] = self.header
-        _copy_into(content[len(self.header) :], self._tensors)
+        self.copy_into(content)
         return content
+
+    def copy_into(self, content: memoryview, chosen: Callable[[torch.Tensor], bool] = lambda _: True) -> None:
+        """Put the header and the chosen tensors in their places in `content`, and leave the rest as it is."""
+        content[: len(self.header)] = self.header
+        _copy_into(content[len(self.header) :], self._tensors, chosen)
 
     def pieces(self) -> Iterator[memoryview]:
         """The file's bytes, with no copy of the whole: the header, then large tensors alone and small ones joined."""
@@ -93,11 +97,16 @@ def _size_of(tensors: Sequence[torch.Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
-def _copy_into(memory: memoryview, tensors: Sequence[torch.Tensor]) -> memoryview:
+def _copy_into(
+    memory: memoryview,
+    tensors: Sequence[torch.Tensor],
+    chosen: Callable[[torch.Tensor], bool] = lambda _: True,
+) -> memoryview:
     offset = 0
     for tensor in tensors:
-        place = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
-        place.view(tensor.shape).copy_(tensor.detach())
+        if chosen(tensor):
+            place = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
+            place.view(tensor.shape).copy_(tensor.detach())
         offset += tensor.nbytes
     return memory
 

@@ -85,8 +85,12 @@ class Checkpointer:
         *,
         best: bool = False,
         snapshot: HeldSnapshot | None = None,
+        defer: bool = False,
     ) -> None:
-        """Start to save the workers' present state, or else a snapshot that they hold."""
+        """Start to save the workers' present state, or else a snapshot that they hold.
+
+        Pass `defer` if training goes on. The workers then leave what they can until the next step has begun.
+        """
         self.wait(worker_group.watch)
         progress = self._state.progress
         name = self._store.next_name(progress.step)
@@ -108,7 +112,7 @@ class Checkpointer:
             **self._record.for_manifest(),
         }
         with self._discarding_on_failure(name):
-            writes = worker_group.begin_save(self._store.locate(name), snapshot)
+            writes = worker_group.begin_save(self._store.locate(name), snapshot, defer)
         if not writes.had_room:
             self._state.warn_once(NO_ROOM_FOR_COPIES)
         self._pending = _Pending(name, kept, self._state.save(), record, writes.poll)

@@ -160,7 +160,7 @@ class Driver:
         if ends_epoch:
             self._state.close_epoch(complete=True)
         if not self._is_finished() and (self._validator.unsaved_best or self._save_every.is_due(step, epoch)):
-            self._save()
+            self._save(defer=True)
 
     def _conclude(self) -> None:
         if not self._progress.concluded:
@@ -275,8 +275,8 @@ class Driver:
             scores = self._worker_group.each(Worker.train_metrics, ends_epoch)[0]
             self._state.log_epoch(write_tables(self._context, "train/", scores))
 
-    def _save(self) -> None:
-        self._checkpointer.save(self._worker_group, best=self._validator.unsaved_best)
+    def _save(self, *, defer: bool = False) -> None:
+        self._checkpointer.save(self._worker_group, best=self._validator.unsaved_best, defer=defer)
         self._validator.unsaved_best = False
         self._save_every.reset()
 

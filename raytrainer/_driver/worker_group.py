@@ -58,8 +58,8 @@ class WorkerGroup(Protocol):
     def train(self, steps: StepRange, on_progress: Callable[[ProgressReport], bool]) -> Profile | None:
         """Take the steps. Once `on_progress` returns true, all workers soon stop after the same step."""
 
-    def begin_save(self, folder: Location, snapshot: HeldSnapshot | None) -> PartWrites:
-        """Have every worker start to write its part of a checkpoint."""
+    def begin_save(self, folder: Location, snapshot: HeldSnapshot | None, defer: bool) -> PartWrites:
+        """Have every worker start to write its part of a checkpoint. With `defer`, it starts in the next step."""
 
     def watch(self) -> None:
         """Look after the workers while the driver waits for something else."""
@@ -93,8 +93,8 @@ class LocalWorkerGroup:
     def train(self, steps: StepRange, on_progress: Callable[[ProgressReport], bool]) -> Profile | None:
         return self.each(Worker.train, steps, lambda: on_progress(self._worker.progress_report()))[0]
 
-    def begin_save(self, folder: Location, snapshot: HeldSnapshot | None) -> PartWrites:
-        (had_room,), written = self.each(Worker.begin_save, folder, snapshot), self._worker.written
+    def begin_save(self, folder: Location, snapshot: HeldSnapshot | None, defer: bool) -> PartWrites:
+        (had_room,), written = self.each(Worker.begin_save, folder, snapshot, defer), self._worker.written
         return PartWrites(lambda: written.result() if written.done() else None, had_room)
 
     def watch(self) -> None:

@@ -10,6 +10,7 @@ from raytrainer._comm.group import Group
 from raytrainer._core.settings import Plan
 from raytrainer._engine.buffers import Buffers
 from raytrainer._engine.checksums import not_finite
+from raytrainer._engine.deferred_copy import DeferredCopy
 from raytrainer._engine.description import describe
 from raytrainer._engine.full_parameters import FullParameters
 from raytrainer._engine.loss_scaler import LossScaler
@@ -73,6 +74,8 @@ class Engine(Replica):
         """The parameters that this group has updated."""
         self.is_updating = False
         """It stays true if an update raises."""
+        self.deferred_copy: DeferredCopy | None = None
+        """A checkpoint's copy of the optimizer state, if one may still be under way."""
         task.train()
 
     def forward_passes(self) -> AbstractContextManager[object]:
@@ -82,7 +85,18 @@ class Engine(Replica):
         self.strategy.wait_for_weights()
 
     def close(self) -> None:
+        self.finish_copy()
         self.strategy.close()
+
+    def start_copy(self) -> None:
+        if self.deferred_copy:
+            self.deferred_copy.start()
+
+    def finish_copy(self) -> None:
+        """Call this before writing to the optimizer state or freeing it."""
+        copy, self.deferred_copy = self.deferred_copy, None
+        if copy:
+            copy.finish()
 
     def begin_step(self, epoch: int) -> None:
         if self._never_finite is None:  # A mask may be a parameter that holds infinities on purpose.

@@ -25,6 +25,7 @@ _ATTRIBUTES: Key = ("trainer", "attributes")
 @contextmanager
 def captured(engine: Engine) -> Iterator[State]:
     """Yield this worker's part of the state. Its tensors are the live ones, so use them inside the block."""
+    engine.finish_copy()
     with engine.strategy.evaluating() as training_weights:
         yield _capture(engine) | training_weights
     if names := engine.nonfinite_weights():
@@ -33,6 +34,7 @@ def captured(engine: Engine) -> Iterator[State]:
 
 def restore(engine: Engine, saved: SavedState, changes: Changes) -> None:
     """Load the state in place. Where `changes` lists a difference, the new task's setting is kept."""
+    engine.finish_copy()
     engine.strategy.restore(saved, changes)
     metrics = sorted(saved.under("metrics"))[engine.group.rank :: engine.group.size]
     values = fetch_whole(saved, [*saved.under("trainer"), *metrics])

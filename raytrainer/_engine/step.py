@@ -97,6 +97,7 @@ class _TrainingStep(Step):
         scale = engine.loss_scaler.loss_scale
         engine.leave_run_step()
 
+        engine.start_copy()
         engine.clear_gradients()
         engine.side_effects.enter_forward_passes()
         engine.buffers.begin_step()
@@ -114,6 +115,7 @@ class _TrainingStep(Step):
             self._record(prefix, means, grad_norm, chosen)
             limit = engine.plan.clip_grad_norm if clip_grad_norm is FROM_PLAN else clip_grad_norm
             factor = (1.0 if limit is None else min(1.0, limit / (grad_norm + 1e-6))) / scale
+            engine.finish_copy()
             engine.is_updating = True
             strategy.masters.widen_gradients(reduced.gradients)  # Clipping would round them once more.
             strategy.update(chosen, _scaled(reduced.gradients, agreed.used, factor))

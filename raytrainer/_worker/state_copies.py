@@ -5,9 +5,12 @@ snapshot's backup or a save's copy, and the driver never asks for those two at o
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from itertools import accumulate, pairwise, zip_longest
+
+import torch
 
 from raytrainer._checkpoint.format import PartRecord, write_part
 from raytrainer._checkpoint.parts import lay_out
@@ -17,6 +20,7 @@ from raytrainer._core.background import in_background
 from raytrainer._core.storage import Location
 from raytrainer._core.tensorfile import TensorFile
 from raytrainer._engine import state
+from raytrainer._engine.deferred_copy import DeferredCopy, resting_state
 from raytrainer._engine.engine import Engine
 from raytrainer._worker import host_memory
 from raytrainer._worker.snapshot_reader import SnapshotReader
@@ -72,13 +76,19 @@ class StateCopies:
     def open(self, snapshot: HeldSnapshot, group: Group) -> SnapshotReader:
         return SnapshotReader(snapshot, self._snapshots.get(snapshot.number, {}), group)
 
-    def begin_save(self, engine: Engine, folder: Location, step_bytes: int, *, copy: bool) -> bool:
+    def begin_save(
+        self, engine: Engine, folder: Location, step_bytes: int, *, copy: bool, defer: bool
+    ) -> bool:
         """Write this worker's part: a copy in the background, or else the live state before this returns.
 
+        With `defer`, the optimizer state is copied during the next step, and the write begins after that.
         Returns False if a copy was wanted, but some node lacks the memory for it.
         """
         state.check_replicas(engine)
         rank = engine.group.rank
+        engine.finish_copy()
+        resting = resting_state(engine.task, engine.optimizers.values()) if defer else []
+        is_resting = partial(_is_view_of, {tensor.untyped_storage() for tensor in resting})
         with state.captured(engine) as part:
             file = lay_out(part)
             lacks_room = copy and not self._all_have_room(engine.group, file.size, step_bytes)
@@ -86,8 +96,12 @@ class StateCopies:
                 self.written = Future()
                 self.written.set_result([write_part(folder, rank, _live_pieces(file, engine))])
                 return not lacks_room
-            content = file.copy(self._pool.allocate)
-        self._write_in_background(folder, {rank: content})
+            content = self._pool.allocate(file.size)
+            file.copy_into(content, lambda tensor: not is_resting(tensor))
+        if defer:
+            copy_the_rest = partial(file.copy_into, content, is_resting)
+            engine.deferred_copy = DeferredCopy(resting, copy_the_rest, engine.device, engine.group)
+        self._write_in_background(folder, {rank: content}, after=engine.deferred_copy)
         return True
 
     def begin_saving_snapshot(self, snapshot: HeldSnapshot, rank: int, folder: Location) -> None:
@@ -97,8 +111,12 @@ class StateCopies:
             folder, {at: part for at, part in parts.items() if snapshot.holders[at] == rank}
         )
 
-    def _write_in_background(self, folder: Location, parts: Mapping[int, memoryview]) -> None:
+    def _write_in_background(
+        self, folder: Location, parts: Mapping[int, memoryview], after: DeferredCopy | None = None
+    ) -> None:
         def write(number: int, content: memoryview) -> PartRecord:
+            if after:
+                after.copied.result()
             return write_part(folder, number, lambda: [content])
 
         self.written = in_background(lambda: [write(*part) for part in parts.items()])
@@ -125,6 +143,10 @@ class StateCopies:
         for node, copies, step, _ in shares:
             on_node[node] += copies + step
         return all(not copies or on_node[node] <= spare for node, copies, _, spare in shares)
+
+
+def _is_view_of(storages: Collection[torch.UntypedStorage], tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.untyped_storage() in storages
 
 
 def _split(rank: int, memory: memoryview, sizes: Sequence[int]) -> Iterator[tuple[int, memoryview]]:

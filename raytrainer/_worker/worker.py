@@ -1,6 +1,7 @@
 """The calls that the driver makes on one worker. The same class runs in a Ray actor and in the calling process."""
 
 import gc
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
@@ -85,6 +86,7 @@ class Worker:
         self._total_steps: int | None = None
         self._head: View | None = None
         self._reports: deque[StepReport] = deque()
+        self._reporting = threading.Lock()
         self._halted_range = self._left_generation = -1
         self._name, self._activity = "A worker", ActivityReporter(BUILDING)
 
@@ -172,12 +174,16 @@ class Worker:
     def snapshot_parts(self, number: int) -> list[int]:
         return self._copies.parts_held(number)
 
-    def begin_save(self, folder: Location, snapshot: HeldSnapshot | None) -> bool:
+    def begin_save(self, folder: Location, snapshot: HeldSnapshot | None, defer: bool = False) -> bool:
         """Save a snapshot, or else the live state. Returns False if a node lacked the memory for a copy."""
         self._activity.report(SAVING)
         if snapshot is None:
             return self._copies.begin_save(
-                self.engine, folder, self._builder.step_bytes(self.engine), copy=self._saves_a_copy
+                self.engine,
+                folder,
+                self._builder.step_bytes(self.engine),
+                copy=self._saves_a_copy,
+                defer=defer,
             )
         self._copies.begin_saving_snapshot(snapshot, self._group.rank, folder)
         return True
@@ -260,7 +266,8 @@ class Worker:
         )
 
     def progress_report(self) -> ProgressReport:
-        reports = [self._reports.popleft() for _ in range(len(self._reports))]
+        with self._reporting:
+            reports = [self._reports.popleft() for _ in range(len(self._reports))]
         return ProgressReport(reports, peak_memory(self._device))
 
     def _enter(self, at: Rendezvous) -> None:

@@ -128,8 +128,14 @@ class PoolWorkerGroup:
             if on_progress(progress_report):
                 break
 
-    def begin_save(self, folder, snapshot):
-        saves = self.each(lambda worker: (worker.begin_save(folder, snapshot), worker.written.result()))
+    def begin_save(self, folder, snapshot, defer):
+        def save(worker):
+            had_room = worker.begin_save(folder, snapshot, defer)
+            if defer:
+                worker.engine.start_copy()
+            return had_room, worker.written.result()
+
+        saves = self.each(save)
         parts = [part for _, written in saves for part in written]
         return PartWrites(lambda: (self._ask({}, self._strike()), parts)[1], all(each for each, _ in saves))
 

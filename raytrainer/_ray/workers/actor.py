@@ -17,8 +17,9 @@ from raytrainer._checkpoint.format import PartRecord
 from raytrainer._checkpoint.probe import check_shared
 from raytrainer._core.errors import Error, PeerLostError, TaskError
 from raytrainer._core.task_errors import as_task_error
+from raytrainer._engine.profile import Profile
 from raytrainer._ray.worker_spec import WorkerSpec
-from raytrainer._worker.messages import Heartbeat, ProgressReport
+from raytrainer._worker.messages import Heartbeat, ProgressReport, StepRange
 from raytrainer._worker.scorer import Scorer
 from raytrainer._worker.worker import Worker
 
@@ -55,6 +56,11 @@ class WorkerActor:
                 return getattr(worker, method)(*args, **kwargs)
 
         return self._as_value(work)
+
+    def train(self, steps: StepRange) -> tuple[Profile | None, ProgressReport] | Failure:
+        """The last report comes with the answer, which saves a round trip while the workers are idle."""
+        outcome = self.call("train", steps)
+        return outcome if isinstance(outcome, Failure) else (outcome, self._started().progress_report())
 
     @ray.method(concurrency_group="storage")
     def written(self) -> list[PartRecord] | Failure:

@@ -119,18 +119,15 @@ class RayWorkerGroup:
                     halting = True
                     leader.actor.halt.remote(steps.number)  # Rank 0 tells the others within the step.
 
-        profile = self._complete({m.actor.call.remote("train", steps): m for m in self._group}, take_report)[
-            0
-        ]
-        # One thread answers these calls in order, so together the two reports hold all the remaining steps.
-        for answer in self._complete(
-            {progress_report: leader, leader.actor.progress_report.remote(): leader}
-        ):
+        calls = {worker.actor.train.remote(steps): worker for worker in self._group}
+        profile, last_report = self._complete(calls, take_report)[0]
+        # The open request was answered before the last report, or else it has no steps.
+        for answer in (*self._complete({progress_report: leader}), last_report):
             on_progress(answer)
         return profile
 
-    def begin_save(self, folder: Location, snapshot: HeldSnapshot | None) -> PartWrites:
-        had_room = all(self.each(Worker.begin_save, folder, snapshot))
+    def begin_save(self, folder: Location, snapshot: HeldSnapshot | None, defer: bool) -> PartWrites:
+        had_room = all(self.each(Worker.begin_save, folder, snapshot, defer))
         writes = {worker.actor.written.remote(): worker for worker in self._group}
         written: dict[Any, list[PartRecord]] = {}
 
