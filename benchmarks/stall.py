@@ -13,7 +13,7 @@ from report import Report, spread
 
 import raytrainer as rt
 
-STEPS_APART = {"18M MLP": 20, "77M MLP": 8}
+STEPS_APART = {"18M MLP": 20, "77M MLP": 10}
 """Enough for each checkpoint to be written before the next is due."""
 
 

@@ -6,10 +6,12 @@ import raytrainer as rt
 from raytrainer._core.tensorfile import TensorFile
 from raytrainer._driver.checkpointer import Checkpointer
 from raytrainer._driver.worker_group import PartWrites
+from raytrainer._engine.deferred_copy import resting_state
 from raytrainer._worker.worker import Worker
 from support.held_copies import SAVED_STEPS, fit_and_check, hold_copies
 from support.plain import signal_at
-from support.pool import PoolWorkerGroup
+from support.pool import Fault, PoolWorkerGroup
+from support.tasks import Wide, table
 
 MOMENTS = 8
 
@@ -60,6 +62,17 @@ def test_a_worker_that_is_lost_during_the_copy_costs_no_checkpoint(fit, held_in_
     result, saved = fit_and_check(fit, workers=(1, 3), optimize=optimize)
     assert saved == SAVED_STEPS
     assert [each.workers_after for each in result.recoveries] == [2]
+
+
+def test_state_from_a_snapshot_can_be_deferred(fit, eager_snapshots):
+    def resting_bytes(worker):
+        return sum(
+            each.nbytes for each in resting_state(worker.engine.task, worker.engine.optimizers.values())
+        )
+
+    result = fit(Wide, table(), steps=4, workers=(1, 3), optimize="sharded", faults=[Fault(5, "drain", (0,))])
+    assert [each.workers_after for each in result.recoveries] == [2]
+    assert sum(fit.worker_group.inspect(resting_bytes)) >= Wide.MOMENTS
 
 
 def test_the_copy_begins_by_itself_if_no_step_follows(fit, monkeypatch):

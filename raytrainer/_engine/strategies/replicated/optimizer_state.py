@@ -151,8 +151,8 @@ def _read_owned_state(
     values = saved.fetch([want for _, want, _ in fields])
     state: dict[int, dict[Any, Any]] = {}
     for tensor, want, per_element in fields:
-        # Slices of one tensor each need a step counter of their own.
-        value = laid_out_like(tensor, values[want]) if per_element else copy.deepcopy(values[want])
+        # Slices of one tensor each need a step counter of their own. A save defers no view, so `detach` drops the base.
+        value = laid_out_like(tensor, values[want]).detach() if per_element else copy.deepcopy(values[want])
         state.setdefault(positions[id(tensor)], {})[want[0][-1]] = value
     return state
 
