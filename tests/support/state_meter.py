@@ -31,6 +31,12 @@ def take_peak():
 
 
 def _measure(args):
+    """It looks past the tensors' class. A save's copy runs kernels too, and would otherwise wait for itself."""
+    with torch._C.DisableTorchFunctionSubclass():
+        _note_peak(args)
+
+
+def _note_peak(args):
     """Memory that was once state counts until it is freed. Single numbers, such as step counts, don't."""
     global _peak
     if not _optimizers or not any(torch.is_tensor(each) and each.ndim for each in leaves(args[:1])):
