@@ -102,7 +102,8 @@ def test_minimize_waits_for_the_device_once(on_gpu):
             with counting_waits(waits):
                 step.minimize(self.compute_loss)
 
-    on_gpu(partial(Counted, adamw), table(), clip_grad_norm=0.1)
+    # There is one epoch, since the waits of a save's background copy would be counted too.
+    on_gpu(partial(Counted, adamw), table(120), epochs=1, clip_grad_norm=0.1)
     # Steps 1, 2, 4 and 8 also checksum the weights, before and after the forward passes.
     assert waits[1:] == [3, 1, 3, 1, 1, 1, 3, 1, 1]
 

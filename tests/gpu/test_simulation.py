@@ -35,7 +35,7 @@ def test_a_host_tensor_in_a_collective_is_caught(on_gpu, plant):
     with pytest.raises(
         rt.TaskError, match="NCCL's reduce takes only dense, contiguous tensors on the device"
     ):
-        on_gpu(Mlp, table(), workers=2)
+        on_gpu(Mlp, table(), workers=2, optimize="main")
 
 
 @pytest.mark.parametrize("mistake", ["another collective", "another root", "another length"])
@@ -51,7 +51,7 @@ def test_collectives_that_do_not_match_are_caught(on_gpu, plant, mistake):
     plant(lambda: None, [0])
     plant(change, [1])
     with pytest.raises(rt.TaskError, match="The ranks' collectives don't match"):
-        on_gpu(Mlp, table(), workers=2)
+        on_gpu(Mlp, table(), workers=2, optimize="main")
 
 
 def test_a_result_that_is_read_before_its_wait_is_caught(on_gpu, plant):
