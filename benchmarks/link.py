@@ -30,6 +30,7 @@ HEATS: dict[str, dict[str, Contender]] = {
         "ZeRO, buckets of 1 MB": PEER | {"kind": "zero buckets", "bucket_mb": 1},
         "FSDP2": PEER | {"kind": "fsdp"},
     },
+    # Only the link carries bfloat16 here. Both sides compute in float32.
     "bfloat16": {
         "raytrainer, master weights": OURS | {"bf16": True},
         "DDP, compression hook, buckets of 1 MB": PEER | {"kind": "ddp", "bucket_mb": 1, "bf16": True},

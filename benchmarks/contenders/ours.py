@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import workload
 
 import raytrainer as rt
@@ -41,6 +42,23 @@ class Waiting(Noted):
         return super().collate(columns)
 
 
+class Float32Arithmetic(torch.overrides.TorchFunctionMode):
+    """Converts bfloat16 operands for each layer. Most CPUs lack bfloat16 arithmetic, and emulate it very slowly."""
+
+    LAYERS = (F.linear, F.conv2d, F.layer_norm, F.multi_head_attention_forward)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self.LAYERS:
+            args = [each.float() if getattr(each, "dtype", None) == torch.bfloat16 else each for each in args]
+        return func(*args, **kwargs or {})
+
+
+class Widened(Noted):
+    def compute_loss(self, batch: Any) -> torch.Tensor:
+        with torch.autocast("cpu", enabled=False), Float32Arithmetic():
+            return super().compute_loss(batch)
+
+
 def main(
     work: str,
     file: str,
@@ -64,13 +82,14 @@ def main(
     size = rows // (micro_batches or max(1, workers))
     rows *= accumulate
     precision = {"precision": "bf16", "master_weights": True} if bf16 else {}
+    task = Widened if bf16 else Noted
     if elastic:
         import ray
 
         ray.init()
     torch.set_num_threads(1)
     rt.fit(
-        partial(Waiting, work, folder, collate_seconds) if collate_seconds else partial(Noted, work, folder),
+        partial(Waiting, work, folder, collate_seconds) if collate_seconds else partial(task, work, folder),
         workload.ray_dataset(file) if elastic else file,
         plan=rt.Plan(
             batch_size=rows,

@@ -41,9 +41,8 @@ def wrap(
     return model, torch.optim.AdamW(model.parameters(), **settings)
 
 
-def backward(model: nn.Module, batch: dict[str, torch.Tensor], parts: int, bf16: bool) -> torch.Tensor:
-    with torch.autocast(batch["y"].device.type, torch.bfloat16, enabled=bf16):
-        loss = workload.loss_of(model, batch) / parts
+def backward(model: nn.Module, batch: dict[str, torch.Tensor], parts: int) -> torch.Tensor:
+    loss = workload.loss_of(model, batch) / parts
     loss.backward()
     return loss.detach()
 
@@ -79,7 +78,7 @@ def train(
         batch = {k: v[start : start + rows].to(device, non_blocking=True) for k, v in columns.items()}
         optimizer.zero_grad()
         parts = zip(*(values.chunk(accumulate) for values in batch.values()), strict=True)
-        loss = sum(backward(model, dict(zip(batch, part, strict=True)), accumulate, bf16) for part in parts)
+        loss = sum(backward(model, dict(zip(batch, part, strict=True)), accumulate) for part in parts)
         optimizer.step()
         if device == "cpu" or step % _STEPS_BETWEEN_GPU_SYNCS == 0:
             workload.note_step(folder, step, loss.item())
