@@ -31,7 +31,7 @@ def small_stripes(pool):
 
 def ever_late(fit):
     """The modules of which rank 0 has begun a forward pass without a weight."""
-    names = fit.worker_group.inspect(_late_weights)[0]
+    names = fit.worker_group.inspect(late_names)[0]
     return {name.rpartition(".")[0] for name in names}
 
 
@@ -41,7 +41,7 @@ def _set_sizes(sizes):
     torch.compiler.reset()  # What an earlier test has compiled would stop the overlap.
 
 
-def _late_weights(_):
+def late_names(_):
     return set().union(*late_weights)
 
 

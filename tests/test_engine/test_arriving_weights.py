@@ -11,7 +11,7 @@ from torch import nn
 import raytrainer as rt
 from raytrainer._engine.strategies.owners import Ownable, assign_stripes
 from support.plain import assert_matches_plain, assert_same_run, plain_loop, weights
-from support.stripes import ALL_LAYERS, Layers, ever_late, small_stripes
+from support.stripes import ALL_LAYERS, Layers, ever_late, late_names, small_stripes
 from support.tasks import table
 from support.workers import die
 
@@ -203,6 +203,19 @@ def test_a_worker_that_dies_while_weights_are_on_their_way_changes_no_bit(run, f
     result = run(Dying, DATA, bitwise=True, workers=(3, 4))
     assert len(result.recoveries) == 1
     assert_same_run(result, run(Layers, DATA, bitwise=True, workers=0), Layers, tolerance=0)
+
+
+def test_master_weights_may_be_late_while_run_step_writes_to_others(run, fit):
+    class Clamped(Layers):
+        def run_step(self, step):
+            step.minimize(self.compute_loss)
+            self.blocks[3].weight.data.clamp_(-0.2, 0.2)
+
+    torch.set_default_dtype(torch.float32)
+    both = partial(run, Clamped, DATA, precision="bf16", master_weights=True, bitwise=True)
+    alone = both(workers=0)
+    assert_same_run(both(), alone, Clamped, tolerance=0)
+    assert "blocks.7.weight" in fit.worker_group.inspect(late_names)[0]
 
 
 def test_master_weights_add_many_micro_batches_in_float32(run, fit):
