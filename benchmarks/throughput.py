@@ -17,7 +17,7 @@ FOUR, BITWISE = "raytrainer, 4 micro-batches", "raytrainer, 4 micro-batches, bit
 YARDSTICKS = {
     "Sharded's speed over it": SHARDED,
     "Main's": "raytrainer, main",
-    "Over TCP": OVER_TCP,
+    "Our speed over it, on TCP": OVER_TCP,
     "Bitwise's": BITWISE,
 }
 OURS: Contender = {"script": "ours"}

@@ -185,7 +185,22 @@ class CompiledFunction(Layers):
         return torch.compile(Layers.run_blocks, backend="eager", fullgraph=True)(self, hidden, None)
 
 
-@pytest.mark.parametrize("task", [CompiledBlocks, CompiledFunction])
+class CompiledAside(Layers):
+    """Its compiled module is not one of the task's, and may be compiled only once."""
+
+    def __init__(self):
+        super().__init__()
+        self.aside = [torch.compile(self.blocks[0], backend="eager", fullgraph=True)]
+
+    def run_blocks(self, hidden, batch):
+        with torch._dynamo.config.patch(recompile_limit=1):
+            hidden = hidden + self.aside[0](hidden).tanh()
+        for block in self.blocks[1:]:
+            hidden = hidden + block(hidden).tanh()
+        return hidden
+
+
+@pytest.mark.parametrize("task", [CompiledBlocks, CompiledFunction, CompiledAside])
 def test_compiled_modules_wait_for_their_weights_and_a_compiled_function_gets_all_first(run, fit, task):
     result = run(task, DATA)
     assert_matches_plain(result, Layers, plain_loop(Layers, DATA, epochs=1))

@@ -90,8 +90,10 @@ class MasterWeights:
         It compares the values, since nothing else shows a write through `.data`.
         """
         for shard in self.values if shards is None else shards:
-            if shard not in self._slices and type(self.parameters[shard.name]) is not nn.Parameter:
-                continue  # It is still arriving, so nothing has written to it. A look would wait for it.
+            # Only plain parameters have masters, so one of another class is still arriving.
+            is_arriving = shard not in self._slices and type(self.parameters[shard.name]) is not nn.Parameter
+            if is_arriving:  # Nothing has written to it, and a look would wait for it.
+                continue
             master, values = self.values[shard], self._rounded(shard)
             expected = master.to(values.dtype)
             # On a GPU, asking whether they are equal would wait for the device.

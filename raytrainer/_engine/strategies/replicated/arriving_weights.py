@@ -34,8 +34,10 @@ class ArrivingWeights:
         self._compiled = list(filter(is_compiled, modules))
         self._kept_elsewhere = parameters_in_plain_attributes(task)
         self._absent = absent_parameter_class(self._wait_for, self._arrived)
-        self._late: dict[torch.Tensor, tuple[torch.Tensor, list[Delivery]]] = {}
-        """Each late weight's own memory, and the messages that fill it."""
+        self._late: dict[torch.Tensor, torch.Tensor] = {}
+        """The own memory of each weight that nothing has waited for yet."""
+        self._deliveries: dict[torch.Tensor, list[Delivery]] = {}
+        """The messages that fill it. They are kept after the first wait, since each GPU stream must wait."""
         self._placeholders: dict[tuple[torch.dtype, torch.device, torch.Size], torch.Tensor] = {}
         self._used: dict[torch.Tensor, None] = {}
         """The weights that forward passes have got from their modules, in the order of their first use."""
@@ -43,7 +45,8 @@ class ArrivingWeights:
         self._unwatch: dict[nn.Module, Callable[[], None]] = {}
         self._cancel_calls: list[Callable[[], None]] = []
         self._lock = threading.RLock()
-        compilations.watch(before_compiling=self.finish)  # The compiler must see the task as it was built.
+        # The compiler must see the task as it was built.
+        compilations.watch(self._compiled, before_compiling=self.finish)
 
     def order_of_use(self, parameters: Mapping[str, nn.Parameter]) -> list[str]:
         """The names, in the order in which the next forward pass is expected to need their weights."""
@@ -72,7 +75,7 @@ class ArrivingWeights:
             for parameter in parameters:
                 if parameter not in self._late:
                     self._make_absent(parameter)
-                self._late[parameter][1].append(delivery)
+                self._deliveries.setdefault(parameter, []).append(delivery)
         self._watch()
 
     def begin_forward_pass(self) -> None:
@@ -82,7 +85,8 @@ class ArrivingWeights:
     def finish(self) -> None:
         """Wait for all weights."""
         self._stop_watching()
-        self._wait_for(list(self._late))
+        self._wait_for(list(self._deliveries))
+        self._deliveries.clear()
 
     def close(self) -> None:
         """Leave the task as it was built. The weights that were still arriving hold anything."""
@@ -91,7 +95,14 @@ class ArrivingWeights:
         for parameter in list(self._late):
             self._make_present(parameter)
         # Only a garbage collection frees a class, and until then this one would keep the task alive.
-        for held in (self._holders, self._parameters, self._compiled, self._kept_elsewhere, self._used):
+        for held in (
+            self._holders,
+            self._parameters,
+            self._compiled,
+            self._kept_elsewhere,
+            self._used,
+            self._deliveries,
+        ):
             held.clear()
 
     def _watch(self) -> None:
@@ -110,7 +121,7 @@ class ArrivingWeights:
         # `functional_call` puts other tensors in the parameters' places for a while.
         if self._in_forward_pass and parameter in self._parameters:
             self._used.setdefault(parameter)
-        if parameter in self._late:
+        if parameter in self._deliveries:
             self._wait_for([parameter])
 
     def _on_call(self, compiled: nn.Module) -> None:
@@ -122,10 +133,10 @@ class ArrivingWeights:
 
     def _wait_for(self, tensors: Sequence[torch.Tensor]) -> bool:
         with self._lock:
+            for delivery in dict.fromkeys(each for one in tensors for each in self._deliveries.get(one, ())):
+                delivery.wait()
             late = [each for each in dict.fromkeys(tensors) if each in self._late]
             for parameter in late:
-                for delivery in self._late[parameter][1]:
-                    delivery.wait()
                 self._make_present(parameter)
             return bool(late)
 
@@ -136,9 +147,9 @@ class ArrivingWeights:
     def _make_absent(self, parameter: nn.Parameter) -> None:
         if (kind := (parameter.dtype, parameter.device, parameter.shape)) not in self._placeholders:
             self._placeholders[kind] = placeholder_like(parameter, parameter.device)
-        self._late[parameter] = parameter.data, []
+        self._late[parameter] = parameter.data
         parameter.data, parameter.__class__ = self._placeholders[kind], self._absent
 
     def _make_present(self, parameter: torch.Tensor) -> None:
         parameter.__class__ = nn.Parameter
-        parameter.data, _ = self._late.pop(parameter)
+        parameter.data = self._late.pop(parameter)
