@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -68,7 +69,10 @@ def test_closing_frees_a_worker_whose_peer_never_connects():
 
 def ask_and_freeze(port, kind):
     group = connect(port, 1)
+    written = psutil.Process().io_counters().write_chars
     _work = MESSAGES[kind](group, torch.empty(BYTES, dtype=torch.uint8))
+    # A collective asks for its message on another thread.
+    wait_until(lambda: psutil.Process().io_counters().write_chars > written, "the request to be sent", 30)
     group.share("asked")
     os.kill(os.getpid(), signal.SIGSTOP)
 
